@@ -1,0 +1,117 @@
+//! The one set of options, shared by `hotlink rewrite`, link lines and the C ABI.
+
+use std::path::PathBuf;
+
+use clap::{ArgAction, Parser, ValueEnum};
+
+/// What to do to an image. Build it with [`clap::Parser::try_parse_from`].
+#[derive(Clone, Debug, Parser)]
+#[command(no_binary_name = true, args_override_self = true)]
+#[non_exhaustive]
+pub struct Options {
+    /// Optimize with this profile; repeatable
+    #[arg(long, value_name = "PATH")]
+    pub profile: Vec<PathBuf>,
+
+    /// Make the output count its own branches into this folder
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["profile", "shuffle"])]
+    pub instrument: Option<PathBuf>,
+
+    /// With instrument: count with atomic instructions, which is exact under threads
+    #[arg(long)]
+    pub instrument_atomic: bool,
+
+    /// Move every function that is understood, in random order, with random block order and splits
+    #[arg(long, value_name = "SEED", conflicts_with = "profile")]
+    pub shuffle: Option<u64>,
+
+    /// Leave functions whose symbol matches where they are; repeatable
+    #[arg(long, value_name = "REGEX")]
+    pub skip: Vec<regex::bytes::Regex>,
+
+    /// Fail if less of the profile's weight was optimized
+    #[arg(long, value_name = "PERCENT")]
+    pub require: Option<f64>,
+
+    /// Write what moved, what was left and why
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+
+    /// How to order the blocks of a function
+    #[arg(long, value_name = "ALGORITHM", default_value = "ext-tsp")]
+    pub reorder_blocks: BlockOrder,
+
+    /// How to order functions
+    #[arg(long, value_name = "ALGORITHM", default_value = "cdsort")]
+    pub reorder_functions: FunctionOrder,
+
+    /// Separate cold blocks from hot ones
+    #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub split_functions: bool,
+
+    /// Let landing pads go cold
+    #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub split_eh: bool,
+
+    /// How many threads to use [default: one per core]
+    #[arg(long, value_name = "COUNT")]
+    pub threads: Option<usize>,
+
+    /// What the linker leaves to the library. Hosts set it; it is not parsed.
+    #[arg(skip)]
+    pub host: HostOptions,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
+pub enum BlockOrder {
+    None,
+    ExtTsp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
+pub enum FunctionOrder {
+    None,
+    Hfsort,
+    Cdsort,
+}
+
+/// The linker options that a host takes off the link line, because they would hide what the rewrite needs.
+#[derive(Clone, Debug, Default)]
+pub struct HostOptions {
+    /// `-s`: drop the symbol table and debug sections.
+    pub strip_all: bool,
+    /// `-S`: drop debug sections.
+    pub strip_debug: bool,
+    /// `-x`: drop local symbols.
+    pub discard_all: bool,
+    /// The build ID that the user asked for. When it is set, the image's own ID is
+    /// [`BuildId::placeholder_len`] zero bytes, and the surplus becomes program headers.
+    pub build_id: Option<BuildId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BuildId {
+    None,
+    /// A digest of the output, of this many bytes.
+    Digest(usize),
+    Fixed(Vec<u8>),
+}
+
+impl BuildId {
+    /// Room for six program headers.
+    pub(crate) const HEADER_ROOM: usize = 6 * 56;
+
+    /// The length of the ID that the linker must be told to emit.
+    pub fn placeholder_len(&self) -> usize {
+        // The 16 bytes before the ID are the note's header, which goes too if no ID is wanted.
+        match self {
+            BuildId::None => Self::HEADER_ROOM - 16,
+            BuildId::Digest(len) => Self::HEADER_ROOM + len,
+            BuildId::Fixed(id) => Self::HEADER_ROOM + id.len(),
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! Profiles: one model, and readers and writers around it.
+
+pub mod model;
