@@ -1,5 +1,7 @@
 //! hotlink: a post-link optimizer that lives inside the linker.
 
+#[doc(hidden)]
+pub mod driver;
 mod error;
 mod options;
 mod profile;
