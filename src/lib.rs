@@ -3,6 +3,7 @@
 #[doc(hidden)]
 pub mod driver;
 mod error;
+mod layout;
 mod options;
 mod profile;
 
