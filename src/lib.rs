@@ -1,5 +1,6 @@
 //! hotlink: a post-link optimizer that lives inside the linker.
 
+mod capi;
 #[doc(hidden)]
 pub mod driver;
 mod error;

@@ -11,6 +11,7 @@ use memmap2::Mmap;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
 pub const EXECUTABLE: u32 = 0o777;
+pub const DATA: u32 = 0o666;
 
 pub fn map(path: &Path) -> Result<Mmap> {
     let context = || format!("cannot read {}", path.display());

@@ -2,18 +2,51 @@
 
 mod cli;
 mod files;
+mod library;
+mod link;
+mod linker_dir;
 mod rewrite;
 
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
 use std::process::ExitCode;
 
-/// The `hotlink` program.
-pub fn main() -> ExitCode {
-    cli::run(std::env::args_os().collect()).unwrap_or_else(|error| {
-        eprintln!("hotlink: error: {error:#}");
-        ExitCode::FAILURE
+use anyhow::Result;
+
+pub use self::link::BuiltInLld;
+use self::link::{Flavor, HostFailed};
+
+/// The `hotlink` program, which acts by the name that it is called as.
+pub fn main(built_in: Option<BuiltInLld>) -> ExitCode {
+    let mut arguments = std::env::args_os();
+    let program = arguments.next().unwrap_or_default();
+    let arguments: Vec<OsString> = arguments.collect();
+    finish(match Path::new(&program).file_name().and_then(OsStr::to_str) {
+        Some("ld") => link::run(Flavor::Gnu, arguments, built_in),
+        Some("ld.lld") => link::run(Flavor::Lld, arguments, built_in),
+        Some("ld.mold") => link::run(Flavor::Mold, arguments, built_in),
+        _ => cli::run(arguments, built_in),
     })
+}
+
+fn finish(result: Result<ExitCode>) -> ExitCode {
+    result.unwrap_or_else(|error| match error.downcast_ref() {
+        Some(&HostFailed(status)) => status.into(),
+        None => {
+            print_error(&format!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    })
+}
+
+fn print_error(message: &str) {
+    eprintln!("hotlink: error: {message}");
 }
 
 fn warn(message: &str) {
     eprintln!("hotlink: warning: {message}");
+}
+
+fn note(message: &str) {
+    eprintln!("hotlink: note: {message}");
 }

@@ -1,3 +1,10 @@
+#[cfg(feature = "lld")]
+mod lld;
+
 fn main() -> std::process::ExitCode {
-    hotlink::driver::main()
+    #[cfg(feature = "lld")]
+    let built_in = Some(lld::BUILT_IN);
+    #[cfg(not(feature = "lld"))]
+    let built_in = None;
+    hotlink::driver::main(built_in)
 }

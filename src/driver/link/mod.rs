@@ -1,0 +1,67 @@
+//! hotlink as `ld`, `ld.lld` or `ld.mold`: a host linker makes the image, and the library rewrites it.
+
+mod dependency_file;
+mod host;
+mod image;
+mod line;
+mod response_file;
+mod search;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+
+pub use self::host::{BuiltInLld, Flavor, HostFailed};
+use self::host::{Host, Messages};
+use self::line::LinkLine;
+use super::{files, library, note, warn};
+use crate::capi::hotlink_status::*;
+
+pub fn run(flavor: Flavor, arguments: Vec<OsString>, built_in: Option<BuiltInLld>) -> Result<ExitCode> {
+    let line = LinkLine::parse(arguments, std::env::var_os(line::FLAGS_VARIABLE))?;
+    let host = Host::find(flavor, &line, built_in)?;
+    if line.options.is_empty() || line.only_asks {
+        return host.hand_over(&line);
+    }
+    let options = library::Options::new(&line.library_arguments())?;
+    if line.emits_relocations && line.has_own_options && line.unserved.is_none() {
+        bail!(
+            "{}: a rewritten file cannot keep the relocations that -q asks for; drop -q, \
+             or link without hotlink's options and run `hotlink rewrite` on the result",
+            line.output.display()
+        );
+    }
+    if let Some(reason) = line.unserved.as_deref().or(line.emits_relocations.then_some("-q was given")) {
+        note_plain_link(&line, reason);
+        return host.hand_over(&line);
+    }
+
+    let Some(image) = host.link_for_rewrite(&line, options.build_id_size())? else {
+        return Ok(ExitCode::SUCCESS);
+    };
+    let rewritten = options.rewrite(image.bytes());
+    let name = image.into_name();
+    match rewritten {
+        Ok(output) => {
+            output.warnings().for_each(|warning| warn(&warning));
+            dependency_file::amend(&line, &name, &output.dependencies())?;
+            files::replace(&line.output, output.image(), files::EXECUTABLE)?;
+        }
+        Err(failure) if failure.status == HOTLINK_DECLINED => {
+            note_plain_link(&line, &failure.message);
+            host.run(&line, &line.plain, Messages::OnlyOnFailure, None)?;
+            // A profile folder may gain a profile for this program later.
+            dependency_file::amend(&line, &line.output, &line.profiles())?;
+        }
+        Err(failure) => bail!("cannot link {}: {failure}", line.output.display()),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn note_plain_link(line: &LinkLine, reason: &str) {
+    // Configure checks take any message for a failure.
+    if line.has_own_options {
+        note(&format!("{} is linked as usual: {reason}", line.output.display()));
+    }
+}

@@ -1,0 +1,182 @@
+//! What a link line can ask for besides the rewrite.
+
+use anyhow::Result;
+use object::Object;
+
+use crate::project::{Project, SHUFFLE, assert_mentions, is_rewritten, section_names, with_each_host};
+use crate::support::{self, Host, Run, text};
+
+#[test]
+fn a_link_is_silent_and_leaves_only_its_output() -> Result<()> {
+    with_each_host("silent", |project, host| {
+        let before = project.files()?.len();
+        let ended = project.link(host).args(["-Wl,--hotlink-profile=app.fdata", "-Wl,-O2"]).finish()?;
+        assert_eq!(text(&[ended.stdout, ended.stderr].concat()), "");
+        assert_eq!(project.files()?.len(), before + 1);
+        assert!(!section_names(&project.path("app"))?.contains(&".rela.text".into()));
+        project.expect_rewritten("app")
+    })
+}
+
+#[test]
+fn the_bytes_depend_on_neither_threads_nor_the_output_name() -> Result<()> {
+    with_each_host("deterministic", |project, host| {
+        project.link(host).args(["-static", SHUFFLE, "-Wl,--hotlink-threads=1"]).finish()?;
+        project.link(host).args(["-static", SHUFFLE, "-Wl,--hotlink-threads=5", "-o", "other"]).finish()?;
+        assert!(project.read("app")? == project.read("other")?);
+        project.expect_rewritten("app")
+    })
+}
+
+#[test]
+fn options_that_strip() -> Result<()> {
+    with_each_host("strip", |project, host| {
+        project.cc().args(["-O2", "-g", "-c", "app.c"]).finish()?;
+        for (flag, has_symbols, has_dwarf) in
+            [("-s", false, false), ("-Wl,-S", true, false), ("-Wl,-x", true, true)]
+        {
+            project.link(host).args([SHUFFLE, flag]).finish()?;
+            let sections = section_names(&project.path("app"))?;
+            assert_eq!(sections.contains(&".symtab".into()), has_symbols, "{flag}");
+            assert_eq!(sections.contains(&".debug_info".into()), has_dwarf, "{flag}");
+            assert!(!project.command("nm").arg("app").succeed()?.contains("frame_dummy") || flag == "-Wl,-S");
+            project.expect_rewritten("app")?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn build_ids() -> Result<()> {
+    with_each_host("build-id", |project, host| {
+        let id = |flags: &str| -> Result<Option<Vec<u8>>> {
+            project.link(host).args([SHUFFLE, flags]).finish()?;
+            project.expect_rewritten("app")?;
+            Ok(object::File::parse(&*project.read("app")?)?.build_id()?.map(Vec::from))
+        };
+        assert_eq!(id("-Wl,--build-id=none")?, None);
+        assert_eq!(id("-Wl,--build-id=0x01020304")?, Some(vec![1, 2, 3, 4]));
+        assert_eq!(id("-Wl,--build-id=md5")?.map(|id| id.len()), Some(16));
+        assert_ne!(id("-Wl,--build-id")?, id("-Wl,--build-id,--hotlink-shuffle=2")?);
+        Ok(())
+    })
+}
+
+#[test]
+fn options_come_from_response_files_and_the_variable() -> Result<()> {
+    with_each_host("response", |project, host| {
+        project.write("outer.rsp", "-o 'my app'\r\n\r\n@inner.rsp")?;
+        project.write("inner.rsp", "--hotlink-shuffle\r\n7\r\n")?;
+        project
+            .link(host)
+            .arg("-Wl,@outer.rsp")
+            .env("HOTLINK_FLAGS", "'--hotlink-report=a b.json'\r")
+            .finish()?;
+        support::read_report(&project.path("a b.json"))?;
+        project.expect_rewritten("my app")?;
+
+        project.write("loop.rsp", "@loop.rsp @loop.rsp")?;
+        assert_mentions(&project.called_as("ld.lld").arg("@loop.rsp").fail()?, &["loop.rsp", "nest"]);
+        Ok(())
+    })
+}
+
+#[test]
+fn make_reads_the_dependency_file() -> Result<()> {
+    with_each_host("depfile", |project, host| {
+        let profile = "a #1: $(b).fdata";
+        project.write(profile, project.read("app.fdata")?)?;
+        let option = format!("-Wl,--hotlink-profile={profile}");
+        project.link(host).args(["-Wl,--dependency-file=app.d", &option]).finish()?;
+        project.write("Makefile", "include app.d\napp:\n\t@echo relink\n")?;
+        assert_mentions(&project.command("make").arg("app").succeed()?, &["up to date"]);
+        for input in [profile, "app.o"] {
+            assert_eq!(project.command("make").args(["-s", "-W", input, "app"]).succeed()?, "relink\n");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn text_on_standard_output_stays_out_of_the_image() -> Result<()> {
+    with_each_host("map", |project, host| {
+        project.link(host).args([SHUFFLE, "-o", "quiet"]).finish()?;
+        let printed = project.link(host).args([SHUFFLE, "-Wl,-v,--trace,--print-map"]).succeed()?;
+        assert_mentions(&printed, &["app.o", ".text", "steps"]);
+        assert!(!printed.contains('\0'));
+        assert!(project.read("app")? == project.read("quiet")?);
+        Ok(())
+    })
+}
+
+#[test]
+fn the_base_version_is_named_as_in_the_plain_link() -> Result<()> {
+    with_each_host("base-version", |project, host| {
+        project.write("versions", "V1 { global: steps; local: *; };")?;
+        let flags = ["-shared", "-Wl,--version-script=versions", "-o", "./libapp.so"];
+        let names = || -> Result<Vec<String>> {
+            let listing = project.command("objdump").args(["-p", "libapp.so"]).succeed()?;
+            Ok(listing
+                .lines()
+                .filter(|line| line.starts_with("1 0x01") || line.contains("SONAME"))
+                .map(Into::into)
+                .collect())
+        };
+        project.link_plainly(host).args(flags).finish()?;
+        let plain = names()?;
+        assert_eq!(plain.len(), 1);
+        project.link(host).args(flags).arg(SHUFFLE).finish()?;
+        assert!(is_rewritten(&project.path("libapp.so"))?);
+        assert_eq!(names()?, plain);
+        Ok(())
+    })
+}
+
+#[test]
+fn link_time_optimization() -> Result<()> {
+    for arch in support::ARCHES {
+        let project = Project::for_arch(&format!("lto-{arch}"), arch)?;
+        for (compiler, host, flag) in [("gcc", Host::Gnu, "-flto"), ("clang", Host::Lld, "-flto=thin")] {
+            let mut cc = support::compiler(compiler, arch, false);
+            cc.current_dir(&project.folder)
+                .args(host.hosted())
+                .args(["-O2", flag, "app.c", "-o", compiler, SHUFFLE]);
+            cc.finish()?;
+            project.expect_rewritten(compiler)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn rust_lld_can_be_the_host() -> Result<()> {
+    let project = Project::new("rust-lld")?;
+    let libraries = project.command("rustc").args(["--print", "target-libdir"]).succeed()?;
+    let linker = format!("-Wl,--hotlink-linker={}/../bin/rust-lld", libraries.trim_end());
+    project.link(Host::Lld).args([SHUFFLE, &linker]).finish()?;
+    assert_mentions(
+        &project.command("readelf").args(["-p.comment", "app"]).succeed()?,
+        &["LLD", "/checkout/"],
+    );
+    project.expect_rewritten("app")
+}
+
+#[test]
+fn mistakes_name_their_cause_and_keep_the_old_output() -> Result<()> {
+    with_each_host("mistakes", |project, host| {
+        project.write("app", "old")?;
+        project.write("bad.fdata", "1 main 0 1 main 4 0 1\n1 main zz\n")?;
+        for (option, words) in [
+            ("profile=missing", &["missing", "No such file"][..]),
+            ("profile=bad.fdata", &["bad.fdata:2"]),
+            ("profil=app.fdata", &["'--hotlink-profile'"]),
+            ("shuffle=x", &["--hotlink-shuffle", "'x'"]),
+            ("linker=nowhere", &["cannot find nowhere"]),
+        ] {
+            assert_mentions(&project.link(host).arg(format!("-Wl,--hotlink-{option}")).fail()?, words);
+            assert_eq!(project.read("app")?, b"old");
+        }
+        assert_mentions(&project.link(host).env("HOTLINK_FLAGS", "--shuffle=1").fail()?, &["HOTLINK_FLAGS"]);
+        Ok(())
+    })
+}
