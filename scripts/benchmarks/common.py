@@ -1,0 +1,151 @@
+"""What the benchmarks share: linking, training and racing the workloads, and printing tables."""
+
+import json
+import lzma
+import statistics
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from .measure import Command, cost_of
+from .measure import Failed as Failed
+from .measure import output_of as output_of
+
+PROJECT = Path(__file__).resolve().parents[2]
+WORKLOAD = PROJECT / "workloads/workload"
+WORKLOADS = ["clang", "python", "sqlite", "ripgrep"]
+ARCHES = ["x86_64", "aarch64", "riscv64"]
+LLVM_BOLT = "/usr/lib/llvm-22/bin/llvm-bolt"
+BOLT_PASSES = [
+    "-reorder-blocks=ext-tsp",
+    "-reorder-functions=cdsort",
+    "-split-functions",
+    "-split-all-cold",
+    "-split-eh",
+]
+
+
+@dataclass
+class Bench:
+    hotlink: Path
+    workloads: list[str]
+    arches: list[str]
+    rounds: int
+    given_profile: Path | None
+    folder: Path
+
+    @cached_property
+    def linker_dir(self) -> str:
+        return output_of([self.hotlink, "linker-dir"]).strip()
+
+    def headline(self) -> "Program":
+        return Program(self, self.workloads[0], "x86_64")
+
+
+@dataclass
+class Program:
+    """A workload on one architecture. Each build of it is known by a label."""
+
+    bench: Bench
+    name: str
+    arch: str
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.arch}"
+
+    def path(self, label: str) -> Path:
+        return self.bench.folder / f"{self.name}.{self.arch}.{label}"
+
+    def link_command(self, label: str, *options: str, flags: Sequence[str] = ()) -> Command:
+        """Links through hotlink if there are `options`, which are given without their prefix."""
+        hosted = [f"-B{self.bench.linker_dir}", *(f"-Wl,--hotlink-{option}" for option in options)]
+        return [WORKLOAD, "link", self.name, self.arch, self.path(label), *flags, *(hosted if options else [])]
+
+    def link(self, label: str, *options: str) -> Any:
+        """Links through hotlink, and returns the report."""
+        report = self.path(f"{label}.json")
+        output_of(self.link_command(label, *options, f"report={report}"))
+        return json.loads(report.read_text())
+
+    def plain(self) -> Path:
+        return self.link_once("plain")
+
+    def with_relocations(self) -> Path:
+        return self.link_once("q", "-Wl,-q")
+
+    def link_once(self, label: str, *flags: str) -> Path:
+        if not self.path(label).exists():
+            output_of(self.link_command(label, flags=flags))
+        return self.path(label)
+
+    def seconds_added(self, command: Command) -> float:
+        """The median of how much longer `command` takes than a plain link just before it."""
+        self.plain()
+        plain = self.link_command("plain")
+        pairs = [(cost_of(plain).seconds, cost_of(command).seconds) for _ in range(self.bench.rounds)]
+        return statistics.median(other - base for base, other in pairs)
+
+    def run_command(self, verb: str, binary: Path) -> Command:
+        return [WORKLOAD, verb, self.name, self.arch, binary]
+
+    def verdict(self, binary: Path) -> str:
+        """'runs' if `binary` gives the plain link's output."""
+        expected = self.path("expected")
+        if not expected.exists():
+            expected.write_text(output_of(self.run_command("measure", self.plain())))
+        try:
+            return "runs" if output_of(self.run_command("measure", binary)) == expected.read_text() else "wrong output"
+        except Failed:
+            return "crashes"
+
+    def profile(self) -> Path:
+        """The profile that the user gave, or else hotlink's own."""
+        given = self.bench.given_profile
+        if not given or self != self.bench.headline():
+            return self.own_profile()
+        if given.suffix != ".xz":
+            return given
+        self.path("given.fdata").write_bytes(lzma.decompress(given.read_bytes()))
+        return self.path("given.fdata")
+
+    def own_profile(self) -> Path:
+        """An .fdata file, which both tools read, from an instrumented training run."""
+        fdata, folder = self.path("fdata"), self.path("profile")
+        if not fdata.exists():
+            self.link("instrumented", f"instrument={folder}")
+            output_of(self.run_command("train", self.path("instrumented")))
+            output_of([self.bench.hotlink, "profile", "convert", folder, "-o", fdata])
+        return fdata
+
+    def bolt_command(self, label: str, profile: Path) -> Command:
+        return [LLVM_BOLT, self.with_relocations(), "-o", self.path(label), f"-data={profile}", *BOLT_PASSES]
+
+    def race(self, *binaries: Path) -> list[str]:
+        """Each build's run time as a ratio to the plain link's, with its 95% margin."""
+        race = [PROJECT / "workloads/race", self.name, str(self.bench.rounds), self.plain(), *binaries]
+        return [" ± ".join(line.split()[:2]) for line in output_of([str(word) for word in race]).splitlines()[1:]]
+
+
+def build_hotlink() -> Path:
+    output_of(["cargo", "build", "--release", "--locked", "--manifest-path", PROJECT / "Cargo.toml"])
+    return PROJECT / "target/release/hotlink"
+
+
+def temporary_folder() -> "tempfile.TemporaryDirectory[str]":
+    """On the build's disk, since /tmp may be memory and the files are large."""
+    (PROJECT / "target").mkdir(exist_ok=True)
+    return tempfile.TemporaryDirectory(prefix="bench-", dir=PROJECT / "target")
+
+
+def compared(ours: float, theirs: float, unit: str) -> list[str]:
+    return [f"{ours:.2f} {unit}", f"{theirs:.2f} {unit}", f"{ours / theirs:.3f}"]
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Prints Markdown, each row as soon as it is measured."""
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)

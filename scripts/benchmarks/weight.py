@@ -1,0 +1,14 @@
+"""The share of each workload's profile that is optimized, on x86-64"""
+
+from .common import Bench, Program, table
+
+
+def run(bench: Bench) -> None:
+    rows = (row(Program(bench, name, "x86_64")) for name in bench.workloads)
+    table("Profile weight optimized", ["Workload", "Weight", "Functions moved", "Output"], rows)
+
+
+def row(program: Program) -> list[str]:
+    report = program.link("hotlink", f"profile={program.profile()}")
+    weight = f"{report['profile']['optimized_percent']:.2f}%"
+    return [program.name, weight, str(report["functions"]["moved"]), program.verdict(program.path("hotlink"))]
