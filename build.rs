@@ -21,7 +21,7 @@ mod lld {
     pub fn build() {
         println!("cargo::rerun-if-changed=ffi");
         println!("cargo::rerun-if-env-changed=LLVM_CONFIG");
-        println!("cargo::rustc-env=LLD_VERSION={}", llvm_config("--version"));
+        println!("cargo::rustc-env=BUILT_IN_LLD_VERSION={}", llvm_config("--version"));
 
         let mut shim = cc::Build::new();
         shim.cpp(true).std("c++17").flag("-isystem").flag(llvm_config("--includedir"));

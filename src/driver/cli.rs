@@ -6,11 +6,19 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{BuiltInLld, linker_dir, rewrite};
+use super::{BuiltInLld, bisect, linker_dir, manual, rewrite};
+
+const ON_A_LINK_LINE: &str = r#"On a link line, and in HOTLINK_FLAGS, each option --NAME of `hotlink rewrite` is --hotlink-NAME:
+
+  cc -B"$(hotlink linker-dir)" *.o -o app -Wl,--hotlink-instrument=prof
+  ./app typical-input
+  cc -B"$(hotlink linker-dir)" *.o -o app -Wl,--hotlink-profile=prof
+
+--hotlink-linker=PATH names the linker to run. HOTLINK_PROFILE_DIR redirects an instrumented program's counts."#;
 
 /// A post-link optimizer that lives inside the linker
 #[derive(Parser)]
-#[command(name = "hotlink")]
+#[command(name = "hotlink", after_help = ON_A_LINK_LINE)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -22,14 +30,20 @@ enum Command {
     LinkerDir,
     /// Optimize or instrument a file that was linked with -q
     Rewrite(Box<rewrite::Arguments>),
+    /// Find the function whose rewrite makes a test fail
+    Bisect(Box<bisect::Arguments>),
+    #[command(hide = true)]
+    Manual(manual::Arguments),
 }
 
 pub fn run(arguments: Vec<OsString>, built_in: Option<BuiltInLld>) -> Result<ExitCode> {
     let lld = built_in.map(|lld| format!(" (with lld {} built in)", lld.version)).unwrap_or_default();
     let command = Cli::command().version(format!("{}{lld}", env!("CARGO_PKG_VERSION")));
-    let matches = command.get_matches_from(["hotlink".into()].into_iter().chain(arguments));
+    let matches = command.clone().get_matches_from(["hotlink".into()].into_iter().chain(arguments));
     match Cli::from_arg_matches(&matches)?.command {
         Command::LinkerDir => println!("{}", linker_dir::find()?.display()),
+        Command::Bisect(arguments) => bisect::run(&arguments)?,
+        Command::Manual(arguments) => manual::run(&arguments, command)?,
         Command::Rewrite(arguments) => rewrite::run(&arguments)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -1,20 +1,24 @@
 //! The programs around the library. Only this folder prints or starts other programs.
 
+mod bisect;
+mod cargo;
 mod cli;
 mod files;
 mod library;
 mod link;
 mod linker_dir;
+mod manual;
 mod rewrite;
 
 use std::ffi::{OsStr, OsString};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::ExitCode;
+use std::process::{ExitCode, ExitStatus};
 
 use anyhow::Result;
 
 pub use self::link::BuiltInLld;
-use self::link::{Flavor, HostFailed};
+use self::link::Flavor;
 
 /// The `hotlink` program, which acts by the name that it is called as.
 pub fn main(built_in: Option<BuiltInLld>) -> ExitCode {
@@ -29,9 +33,25 @@ pub fn main(built_in: Option<BuiltInLld>) -> ExitCode {
     })
 }
 
+/// The `cargo-hotlink` program.
+pub fn cargo_main() -> ExitCode {
+    finish(cargo::run(std::env::args_os().skip(1).collect()))
+}
+
+/// A linker or Cargo has said what went wrong; only its exit status is left to pass on.
+#[derive(Debug, thiserror::Error)]
+#[error("exit status {0}")]
+struct ChildFailed(u8);
+
+impl From<ExitStatus> for ChildFailed {
+    fn from(status: ExitStatus) -> Self {
+        Self(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+    }
+}
+
 fn finish(result: Result<ExitCode>) -> ExitCode {
     result.unwrap_or_else(|error| match error.downcast_ref() {
-        Some(&HostFailed(status)) => status.into(),
+        Some(&ChildFailed(status)) => status.into(),
         None => {
             print_error(&format!("{error:#}"));
             ExitCode::FAILURE

@@ -4,11 +4,11 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{files, warn};
-use crate::{Error, Options};
+use crate::{Error, Options, Output};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,20 +28,29 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 pub fn rewrite_file(input: &Path, output: &Path, options: &Options) -> Result<()> {
-    let progress = spinner(format!("rewriting {}", input.display()));
-    let rewritten = crate::rewrite(&files::map(input)?, options).map_err(|error| blame(input, &error))?;
-    files::replace(output, &rewritten.image, files::EXECUTABLE)?;
-    drop(progress);
-    rewritten.warnings.iter().for_each(|warning| warn(warning));
-    Ok(())
+    write(output, &in_memory(input, &files::map(input)?, options)?)
 }
 
-/// The library sees only bytes, so its complaints about an image lack the file's name.
-pub fn blame(input: &Path, error: &Error) -> anyhow::Error {
-    match error {
-        Error::Options(_) | Error::Profile { .. } | Error::Io { .. } => anyhow!("{error}"),
-        _ => anyhow!("{}: {error}", input.display()),
-    }
+pub fn write(path: &Path, rewritten: &Output) -> Result<()> {
+    rewritten.warnings.iter().for_each(|warning| warn(warning));
+    files::replace(path, &rewritten.image, files::EXECUTABLE)
+}
+
+/// Rewrites `image`, which was read from `input`.
+pub fn in_memory(input: &Path, image: &[u8], options: &Options) -> Result<Output> {
+    let _progress = spinner(format!("rewriting {}", input.display()));
+    crate::rewrite(image, options).map_err(|error| match error {
+        Error::Options(_) | Error::Profile { .. } | Error::Io { .. } => error.into(),
+        // The library sees only bytes, so its complaints about an image lack the file's name.
+        _ => anyhow::Error::new(error).context(input.display().to_string()),
+    })
+}
+
+pub fn with_report(input: &Path, image: &[u8], options: &Options) -> Result<(Output, serde_json::Value)> {
+    let report = tempfile::Builder::new().suffix(".json").tempfile()?.into_temp_path();
+    let rewritten =
+        in_memory(input, image, &Options { report: Some(report.to_path_buf()), ..options.clone() })?;
+    Ok((rewritten, serde_json::from_slice(&std::fs::read(&report)?)?))
 }
 
 /// Shows `message` and the elapsed time on a terminal, until it is dropped.

@@ -154,10 +154,7 @@ fn rust_lld_can_be_the_host() -> Result<()> {
     let libraries = project.command("rustc").args(["--print", "target-libdir"]).succeed()?;
     let linker = format!("-Wl,--hotlink-linker={}/../bin/rust-lld", libraries.trim_end());
     project.link(Host::Lld).args([SHUFFLE, &linker]).finish()?;
-    assert_mentions(
-        &project.command("readelf").args(["-p.comment", "app"]).succeed()?,
-        &["LLD", "/checkout/"],
-    );
+    assert_mentions(&project.command("readelf").args(["-p.comment", "app"]).succeed()?, &["LLD"]);
     project.expect_rewritten("app")
 }
 

@@ -1,6 +1,12 @@
 //! The programs and the C ABI, as their users meet them.
 
+mod bisect;
+mod build_systems;
+mod cargo_projects;
+mod embedding;
 mod header;
+mod hostile;
+mod installed;
 mod links;
 mod plain_links;
 mod project;

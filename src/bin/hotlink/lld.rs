@@ -9,7 +9,7 @@ use hotlink::driver::BuiltInLld;
 
 include!(concat!(env!("OUT_DIR"), "/lld_shim.rs"));
 
-pub const BUILT_IN: BuiltInLld = BuiltInLld { version: env!("LLD_VERSION"), link };
+pub const BUILT_IN: BuiltInLld = BuiltInLld { version: env!("BUILT_IN_LLD_VERSION"), link };
 
 fn link(arguments: &[OsString], image: Option<&File>) -> u8 {
     let words: Vec<_> =

@@ -14,7 +14,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use super::image::Image;
 use super::line::{FLAGS_VARIABLE, LinkLine};
 use super::{response_file, search};
-use crate::driver::print_error;
+use crate::driver::{ChildFailed, print_error};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Flavor {
@@ -30,11 +30,6 @@ pub struct BuiltInLld {
     /// Links and returns the exit status. Given a file, it writes the image there and not to `-o`.
     pub link: fn(&[OsString], Option<&File>) -> u8,
 }
-
-/// The host has said what went wrong; only its exit status is left to pass on.
-#[derive(Debug, thiserror::Error)]
-#[error("the linker exited with status {0}")]
-pub struct HostFailed(pub u8);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Messages {
@@ -153,8 +148,7 @@ impl Host {
         if ended.status.signal().is_some() {
             print_error(&format!("{} died of {}", self.program.display(), ended.status));
         }
-        let status = ended.status.code().or(ended.status.signal().map(|signal| 128 + signal));
-        Err(HostFailed(status.unwrap_or(1) as u8).into())
+        Err(ChildFailed::from(ended.status).into())
     }
 
     fn knows(&self, option: &str) -> Result<bool> {
@@ -193,7 +187,7 @@ fn link_in_process(lld: BuiltInLld, line: &LinkLine, arguments: &[OsString]) -> 
     let memory = memory_file(MemfdFlags::CLOEXEC)?;
     match (lld.link)(arguments, Some(&memory)) {
         0 => Image::whole(&memory, line.output.clone()),
-        status => Err(HostFailed(status).into()),
+        status => Err(ChildFailed(status).into()),
     }
 }
 

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
-pub use self::host::{BuiltInLld, Flavor, HostFailed};
+pub use self::host::{BuiltInLld, Flavor};
 use self::host::{Host, Messages};
 use self::line::LinkLine;
 use super::{files, library, note, warn};

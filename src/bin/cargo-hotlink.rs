@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    hotlink::driver::cargo_main()
+}
