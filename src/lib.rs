@@ -1,17 +1,33 @@
 //! hotlink: a post-link optimizer that lives inside the linker.
 
+mod arch;
 mod capi;
 #[doc(hidden)]
 pub mod driver;
+mod elf;
+mod emit;
 mod error;
 mod layout;
+mod lift;
 mod options;
+mod passes;
 mod profile;
+mod program;
+mod report;
+mod select;
+mod unwind;
 
 use std::path::PathBuf;
 
 pub use error::{Error, Result};
 pub use options::{BlockOrder, BuildId, FunctionOrder, HostOptions, Options};
+
+use elf::{Image, Plan};
+use layout::{Addresses, Layout};
+use program::Program;
+use report::Report;
+use select::Goal;
+use unwind::Frames;
 
 /// A rewritten image, and what the host must pass on.
 #[derive(Debug)]
@@ -24,6 +40,51 @@ pub struct Output {
 }
 
 /// Rewrites an ELF image that was linked with `-q`.
-pub fn rewrite(_image: &[u8], _options: &Options) -> Result<Output> {
-    Err(Error::Declined("the rewriter is not built yet".into()))
+pub fn rewrite(image: &[u8], options: &Options) -> Result<Output> {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0)).build();
+    pool.map_err(|error| Error::Internal(error.to_string()))?.install(|| run(image, options))
+}
+
+/// The pipeline.
+fn run(bytes: &[u8], options: &Options) -> Result<Output> {
+    let mut report = Report::default();
+    let mut warnings = Vec::new();
+    let profile = report.stage("read profiles", || profile::load(&options.profile))?;
+
+    let image = report.stage("read image", || Image::parse(bytes))?;
+    let arch = arch::for_image(&image)?;
+    image.check_rewritable()?;
+    let plan = Plan::new(&image, &options.host, false)?;
+    let frames = report.stage("read unwind tables", || Frames::parse(&image, arch.facts()))?;
+    let program = report.stage("find functions", || Program::new(&image, &*arch, &frames, &plan))?;
+
+    let goal = match options.shuffle {
+        Some(seed) => Goal::Shuffle(seed),
+        None if options.profile.is_empty() => Goal::Copy,
+        None => Goal::Optimize(report.stage("match profile", || profile::bind(&profile, &program))),
+    };
+    drop(profile);
+    let mut selection = report.stage("lift and arrange blocks", || select::select(&program, &goal, options));
+    let bodies = std::mem::take(&mut selection.bodies);
+    let bodies = report.stage("order functions", || match goal {
+        Goal::Shuffle(seed) => layout::shuffle_functions(&program, bodies, seed),
+        _ => layout::order_functions(bodies, options.reorder_functions),
+    });
+    let mut layout = report.stage("assign addresses", || {
+        Layout::new(
+            &program,
+            bodies,
+            Addresses::new(&program),
+            plan.code_address,
+            options.align_functions_max_bytes,
+        )
+    })?;
+    let output = report.stage("emit", || emit::emit(&program, &plan, &options.host, &mut layout))?;
+
+    let keeps_debug_info = !options.host.strip_all && !options.host.strip_debug;
+    if keeps_debug_info && image.section_named(".debug_info").is_some() && !layout.bodies.is_empty() {
+        warnings.push("debug information is stale for the functions that moved".into());
+    }
+    report.conclude(&program, &layout, &goal, &selection, options)?;
+    Ok(Output { image: output, warnings, dependencies: options.profile.clone() })
 }

@@ -55,6 +55,10 @@ pub struct Options {
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub split_eh: bool,
 
+    /// Start a function on a cache line if that takes no more padding than this
+    #[arg(long, value_name = "BYTES", default_value = "16")]
+    pub align_functions_max_bytes: u64,
+
     /// How many threads to use [default: one per core]
     #[arg(long, value_name = "COUNT")]
     pub threads: Option<usize>,

@@ -1,1 +1,23 @@
+//! Decides where all moved code goes: block order, splitting, function order, and addresses.
+
+mod arrange;
+mod body;
+mod encode;
+mod functions;
+mod home;
+mod lower;
 pub mod order;
+mod relax;
+
+pub use arrange::Arrangement;
+pub use body::{Body, Content, Item, Label, Part, PartKind, Target, Weight};
+pub use encode::{Addresses, relocate_all};
+pub use functions::{order_functions, shuffle_functions};
+pub use home::vacated;
+pub use lower::lower;
+pub use relax::Layout;
+
+/// A number that depends only on a seed and a place, so that thread order cannot show in a shuffle.
+fn random(seed: u64, address: u64, purpose: u8) -> u64 {
+    xxhash_rust::xxh3::xxh3_64_with_seed(&(address << 8 | u64::from(purpose)).to_le_bytes(), seed)
+}

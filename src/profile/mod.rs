@@ -1,9 +1,14 @@
 //! Profiles: one model, and readers and writers around it.
 
+mod annotate;
+mod bind;
 mod format;
 pub mod model;
 
 use std::path::{Path, PathBuf};
+
+pub use annotate::annotate;
+pub use bind::{Binding, bind};
 
 use crate::{Error, Result};
 use model::Profile;

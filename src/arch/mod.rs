@@ -1,0 +1,216 @@
+//! Everything that depends on the instruction set, behind one trait.
+//!
+//! An instruction is a range of the input's bytes. Only control flow and operands that name an address
+//! carry meaning; the rest is copied. Relocations say what is a reference and which halves form a pair.
+//! The bytes say where it points, because linkers relax instructions and leave the relocations as they were.
+
+mod aarch64;
+mod code;
+mod effects;
+mod riscv;
+mod x86_64;
+
+use std::ops::Range;
+
+use object::elf;
+
+pub use code::{Code, Flaw, Flow, Insn, Operand, Usage};
+pub use effects::{Effects, Memory, Op, Register, Registers, Width};
+
+use crate::elf::Image;
+use crate::{Error, Result};
+
+/// One instruction, or the few that stand for one.
+pub type Bytes = arrayvec::ArrayVec<u8, 31>;
+
+pub fn bytes(slice: &[u8]) -> Bytes {
+    slice.iter().copied().collect()
+}
+
+/// Plain facts about a target.
+pub struct Facts {
+    pub instruction_alignment: u64,
+    /// Repeated over unused space.
+    pub trap: &'static [u8],
+    /// No-ops of rising length.
+    pub nops: &'static [&'static [u8]],
+    /// How far the shortest-reaching conditional branch goes without turning into two instructions.
+    pub branch_reach: u64,
+    /// How far a jump goes without a scratch register.
+    pub jump_reach: u64,
+    /// Whether calls stop at `jump_reach` too, so that a longer one needs a thunk.
+    pub has_thunks: bool,
+    /// The registers that a long jump can go through.
+    pub jump_scratch: Registers,
+    /// The registers that new code may compute in, where they are dead.
+    pub general_scratch: Registers,
+    /// The registers that the ABI lets a linker clobber on the way into a function.
+    pub linkage_scratch: Registers,
+    /// The bases from which a function addresses its frame.
+    pub frame_registers: Registers,
+    /// The stack pointer's number in unwind tables.
+    pub dwarf_stack_pointer: gimli::Register,
+    pub dwarf_vendor: gimli::Vendor,
+    /// The symbols that mark where code and data start within a code section, if the ABI has them.
+    pub mapping_symbols: Option<[&'static [u8]; 2]>,
+    /// The mark that an indirect jump to a function must land on, if the image enforces that.
+    pub entry_mark: &'static [u8],
+    /// The offsets in a 4 KiB page where an instruction that names an address trips a processor erratum.
+    pub hazard: Option<Range<u64>>,
+}
+
+impl Facts {
+    /// Whether a long jump is built in place, rather than sent through a thunk or not needed at all.
+    pub fn jumps_need_scratch(&self) -> bool {
+        !self.has_thunks && !self.jump_scratch.is_empty()
+    }
+
+    pub fn has_short_branches(&self) -> bool {
+        self.branch_reach < self.jump_reach
+    }
+
+    pub fn fill_with_traps(&self, space: &mut [u8]) {
+        space.iter_mut().zip(self.trap.iter().cycle()).for_each(|(byte, trap)| *byte = *trap);
+    }
+
+    pub fn fill_with_nops(&self, mut space: &mut [u8]) {
+        while let Some(nop) = self.nops.iter().rfind(|nop| nop.len() <= space.len()) {
+            space[..nop.len()].copy_from_slice(nop);
+            space = &mut space[nop.len()..];
+        }
+    }
+}
+
+/// The condition of a branch, in a form that only its ISA reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Condition(u32);
+
+/// A direct transfer of control, whatever its length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transfer {
+    Jump,
+    /// A jump whose target may lack [`Facts::entry_mark`].
+    UnmarkedJump,
+    Branch(Condition),
+    /// A call that leaves the return address in this register, on ISAs that have a choice.
+    Call(Register),
+}
+
+/// Where an instruction is encoded.
+#[derive(Clone, Copy, Debug)]
+pub struct Site {
+    pub address: u64,
+    /// Shorter forms are ruled out. Relaxation only raises this, so it ends.
+    pub min_size: usize,
+    /// A register whose value is not needed.
+    pub scratch: Option<Register>,
+}
+
+impl Site {
+    pub fn at(address: u64) -> Site {
+        Site { address, min_size: 0, scratch: None }
+    }
+
+    fn after(self, len: usize) -> Site {
+        Site { address: self.address + len as u64, min_size: self.min_size.saturating_sub(len), ..self }
+    }
+
+    fn distance_to(&self, target: u64) -> i64 {
+        target.wrapping_sub(self.address) as i64
+    }
+}
+
+/// What a relocation outside instructions computes. The number is the field's size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DataRelocation {
+    Absolute(u8),
+    /// The target less the field's own address.
+    Relative(u8),
+    /// The first half of a difference of two addresses.
+    Add(u8),
+    Subtract(u8),
+    /// The loader adds the load address to the addend.
+    Rebased,
+    /// It does not put the symbol's address anywhere, or the dynamic symbol alone decides.
+    Inert,
+    Unknown,
+}
+
+/// How many instructions an encoded [`Transfer`] is, and whether it hops over a jump when not taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cost {
+    pub instructions: u8,
+    pub detours: bool,
+}
+
+pub trait Arch: Sync {
+    fn facts(&self) -> &Facts;
+
+    /// Appends the instructions in `range`, which holds no marked data, and the addresses that they name.
+    fn decode(&self, image: &Image, range: Range<u64>, code: &mut Code);
+
+    /// The first instruction of `bytes`, and what it does to registers.
+    fn describe(&self, bytes: &[u8], address: u64) -> (Insn, Effects);
+
+    fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation;
+
+    /// What a direct jump, branch or call does.
+    fn transfer(&self, insn: &[u8]) -> Transfer;
+
+    fn invert(&self, condition: Condition) -> Condition;
+
+    /// The shortest form that is allowed at `site` and reaches `target`.
+    fn encode(&self, transfer: Transfer, site: Site, target: u64) -> Option<Bytes>;
+
+    fn cost(&self, transfer: Transfer, size: usize) -> Cost;
+
+    /// A direct jump, branch or call with another target and the same length.
+    fn redirect(&self, insn: &[u8], address: u64, target: u64) -> Option<Bytes>;
+
+    /// An instruction as it must be at `site` for its operand to name `target`. `anchor` is the new address
+    /// of the operand's anchor. With a `min_size` of the old length it keeps that length if it can.
+    fn relocate(&self, insn: &[u8], operand: &Operand, site: Site, anchor: u64, target: u64)
+    -> Option<Bytes>;
+
+    /// The mark that code must start with to stand in for `code` as the target of an indirect transfer.
+    fn landing_mark(&self, _code: &[u8]) -> &'static [u8] {
+        &[]
+    }
+
+    /// The load and the addition of a jump table dispatch, changed to use signed 32-bit entries.
+    fn widen_dispatch(&self, _load: &[u8], _add: &[u8]) -> Option<[[u8; 4]; 2]> {
+        None
+    }
+}
+
+pub fn for_image(image: &Image) -> Result<Box<dyn Arch>> {
+    match image.machine() {
+        elf::EM_X86_64 => Ok(Box::new(x86_64::X86_64)),
+        elf::EM_AARCH64 => Ok(Box::new(aarch64::AArch64::for_image(image))),
+        elf::EM_RISCV => Ok(Box::new(riscv::RiscV::for_image(image)?)),
+        machine => Err(Error::Declined(format!("machine {machine:?} is not supported"))),
+    }
+}
+
+/// Whether `value` fits in a signed field of `bits` bits.
+fn fits(value: i64, bits: u32) -> bool {
+    sign_extend(value as u64, bits) == value
+}
+
+fn sign_extend(value: u64, bits: u32) -> i64 {
+    (value << (64 - bits)) as i64 >> (64 - bits)
+}
+
+/// `len` bits of `word`, from bit `start` up.
+fn field(word: u32, start: u32, len: u32) -> u32 {
+    word >> start & ((1 << len) - 1)
+}
+
+fn words<const N: usize>(words: [u32; N]) -> Bytes {
+    words.into_iter().flat_map(u32::to_le_bytes).collect()
+}
+
+fn concat(mut first: Bytes, second: Bytes) -> Bytes {
+    first.extend(second);
+    first
+}

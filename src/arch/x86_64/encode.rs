@@ -1,0 +1,82 @@
+//! Encodes x86-64 branches, and patches address operands.
+//!
+//! A [`Condition`] is the opcode of the branch's short form. `jrcxz` and `loop` have neither a long form nor
+//! an opposite, so those are built from the short form and jumps.
+
+use super::decode::decoder;
+use crate::arch::{Bytes, Condition, Cost, Operand, Register, Site, Transfer, bytes, concat, fits};
+
+const SHORT_JUMP: u8 = 0xeb;
+const LONG_JUMP: u8 = 0xe9;
+const CALL: u8 = 0xe8;
+const SHORT_BRANCH: u8 = 0x70;
+const INVERTED: u32 = 0x100;
+
+fn tests_counter(condition: Condition) -> bool {
+    condition.0 & 0xf0 != u32::from(SHORT_BRANCH)
+}
+
+pub(super) fn transfer(insn: &[u8]) -> Transfer {
+    let instruction = decoder(insn, 0).decode();
+    if instruction.is_call_near() {
+        Transfer::Call(Register(0))
+    } else if instruction.is_jmp_short_or_near() {
+        Transfer::Jump
+    } else if instruction.is_jcc_near() {
+        Transfer::Branch(Condition((SHORT_BRANCH | insn[insn.len() - 5] & 0xf).into()))
+    } else {
+        Transfer::Branch(Condition(insn[insn.len() - 2].into()))
+    }
+}
+
+pub(super) fn invert(condition: Condition) -> Condition {
+    Condition(condition.0 ^ if tests_counter(condition) { INVERTED } else { 1 })
+}
+
+/// `opcode` followed by a displacement of `size` bytes.
+pub(super) fn relative(opcode: &[u8], size: usize, site: Site, target: u64) -> Option<Bytes> {
+    let len = opcode.len() + size;
+    let displacement = site.after(len).distance_to(target);
+    (len >= site.min_size && fits(displacement, 8 * size as u32))
+        .then(|| concat(bytes(opcode), bytes(&displacement.to_le_bytes()[..size])))
+}
+
+pub(super) fn encode(transfer: Transfer, site: Site, target: u64) -> Option<Bytes> {
+    let jump =
+        |site| relative(&[SHORT_JUMP], 1, site, target).or_else(|| relative(&[LONG_JUMP], 4, site, target));
+    match transfer {
+        Transfer::Call(_) => relative(&[CALL], 4, site, target),
+        Transfer::Jump | Transfer::UnmarkedJump => jump(site),
+        Transfer::Branch(condition) if condition.0 & INVERTED != 0 => {
+            let jump = jump(site.after(2))?;
+            Some(concat(bytes(&[condition.0 as u8, jump.len() as u8]), jump))
+        }
+        Transfer::Branch(condition) => {
+            let opcode = condition.0 as u8;
+            relative(&[opcode], 1, site, target).or_else(|| match tests_counter(condition) {
+                true => relative(&[opcode, 2, SHORT_JUMP, 5, LONG_JUMP], 4, site, target),
+                false => relative(&[0x0f, opcode + 0x10], 4, site, target),
+            })
+        }
+    }
+}
+
+pub(super) fn cost(transfer: Transfer, size: usize) -> Cost {
+    let detours = matches!(transfer, Transfer::Branch(condition) if tests_counter(condition) && size > 2);
+    Cost { instructions: 1 + u8::from(detours), detours }
+}
+
+pub(super) fn redirect(insn: &[u8], address: u64, target: u64) -> Option<Bytes> {
+    let opcode = &insn[..insn.len().checked_sub(4)?];
+    let is_long = matches!(opcode, [.., CALL | LONG_JUMP] | [.., 0x0f, 0x80..=0x8f]);
+    relative(opcode, 4, Site::at(address), target).filter(|_| is_long)
+}
+
+pub(super) fn relocate(insn: &[u8], operand: &Operand, address: u64, target: u64) -> Option<Bytes> {
+    let (start, size) = (usize::from(operand.field.0), usize::from(operand.field.1));
+    let origin = if operand.anchor == 0 { 0 } else { address + insn.len() as u64 };
+    let value = target.wrapping_sub(origin) as i64;
+    let mut patched = bytes(insn);
+    patched[start..][..size].copy_from_slice(&value.to_le_bytes()[..size]);
+    fits(value, 8 * size as u32).then_some(patched)
+}

@@ -1,0 +1,121 @@
+//! x86-64. Instructions are decoded with `iced-x86`, then copied and patched.
+//!
+//! A 32-bit displacement reaches the whole image, so nothing here needs a thunk or a scratch register.
+
+mod decode;
+mod effects;
+mod encode;
+
+use std::ops::Range;
+
+use object::elf;
+
+use super::{
+    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Insn, Operand, Registers, Site,
+    Transfer,
+};
+use crate::elf::Image;
+
+const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
+
+const RAX: u32 = 0;
+const RDX: u32 = 2;
+const RSP: u32 = 4;
+const RBP: u32 = 5;
+/// The status flags count as two registers, because `inc` leaves the carry alone.
+const CARRY: u32 = 16;
+const OTHER_FLAGS: u32 = 17;
+
+pub struct X86_64;
+
+static FACTS: Facts = Facts {
+    instruction_alignment: 1,
+    trap: &[0xcc],
+    nops: &[
+        &[0x90],
+        &[0x66, 0x90],
+        &[0x0f, 0x1f, 0x00],
+        &[0x0f, 0x1f, 0x40, 0],
+        &[0x0f, 0x1f, 0x44, 0, 0],
+        &[0x66, 0x0f, 0x1f, 0x44, 0, 0],
+        &[0x0f, 0x1f, 0x80, 0, 0, 0, 0],
+        &[0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0],
+    ],
+    branch_reach: 1 << 31,
+    jump_reach: 1 << 31,
+    has_thunks: false,
+    jump_scratch: Registers::NONE,
+    general_scratch: Registers(0xffff & !Registers::of(&[RSP, RBP]).0),
+    linkage_scratch: Registers::NONE,
+    frame_registers: Registers::of(&[RSP, RBP]),
+    dwarf_stack_pointer: gimli::X86_64::RSP,
+    dwarf_vendor: gimli::Vendor::Default,
+    mapping_symbols: None,
+    entry_mark: &[],
+    hazard: None,
+};
+
+impl Arch for X86_64 {
+    fn facts(&self) -> &Facts {
+        &FACTS
+    }
+
+    fn decode(&self, image: &Image, range: Range<u64>, code: &mut Code) {
+        decode::decode(image, range, code);
+    }
+
+    fn describe(&self, bytes: &[u8], address: u64) -> (Insn, Effects) {
+        let instruction = decode::decoder(bytes, address).decode();
+        (decode::classify(&instruction), effects::of(&instruction))
+    }
+
+    fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation {
+        match kind {
+            elf::R_X86_64_64 => DataRelocation::Absolute(8),
+            elf::R_X86_64_32 | elf::R_X86_64_32S => DataRelocation::Absolute(4),
+            elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 => DataRelocation::Relative(4),
+            elf::R_X86_64_PC64 => DataRelocation::Relative(8),
+            elf::R_X86_64_RELATIVE | elf::R_X86_64_IRELATIVE => DataRelocation::Rebased,
+            elf::R_X86_64_GLOB_DAT | elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GOTPCREL => {
+                DataRelocation::Inert
+            }
+            elf::R_X86_64_NONE => DataRelocation::Inert,
+            _ => DataRelocation::Unknown,
+        }
+    }
+
+    fn transfer(&self, insn: &[u8]) -> Transfer {
+        encode::transfer(insn)
+    }
+
+    fn invert(&self, condition: Condition) -> Condition {
+        encode::invert(condition)
+    }
+
+    fn encode(&self, transfer: Transfer, site: Site, target: u64) -> Option<Bytes> {
+        encode::encode(transfer, site, target)
+    }
+
+    fn cost(&self, transfer: Transfer, size: usize) -> Cost {
+        encode::cost(transfer, size)
+    }
+
+    fn redirect(&self, insn: &[u8], address: u64, target: u64) -> Option<Bytes> {
+        encode::redirect(insn, address, target)
+    }
+
+    fn relocate(
+        &self,
+        insn: &[u8],
+        operand: &Operand,
+        site: Site,
+        _anchor: u64,
+        target: u64,
+    ) -> Option<Bytes> {
+        encode::relocate(insn, operand, site.address, target)
+    }
+
+    fn landing_mark(&self, code: &[u8]) -> &'static [u8] {
+        if code.starts_with(ENDBR64) { ENDBR64 } else { &[] }
+    }
+}

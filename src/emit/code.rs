@@ -1,0 +1,86 @@
+//! Writes moved code and its jump tables, and fills what it left with traps.
+
+use rayon::prelude::*;
+
+use super::CODE_SECTION;
+use crate::elf::{Access, Writer};
+use crate::layout::{Body, Content, Layout, Part, vacated};
+use crate::program::Program;
+use crate::{Error, Result};
+
+const TABLE_SECTION: &str = ".rodata.hotlink";
+
+pub(super) fn place_jump_tables(layout: &mut Layout, writer: &mut Writer) {
+    let start = writer.next_address(Access::Read, 4);
+    let mut end = start;
+    for table in layout.bodies.iter_mut().flat_map(|body| &mut body.tables).filter(|table| table.is_copied) {
+        table.address = end;
+        end += 4 * table.targets.len() as u64;
+    }
+    let mut copies = Vec::with_capacity((end - start) as usize);
+    for body in &layout.bodies {
+        for table in &body.tables {
+            let base =
+                layout.addresses.resolve(body, table.base).expect("a base is code or a table that stays");
+            for (site, target) in (table.address..).step_by(4).zip(&table.targets) {
+                let entry = target.map(|label| {
+                    ((body.address_of(label).wrapping_sub(base) as i64 >> table.shift) as i32).to_le_bytes()
+                });
+                match entry {
+                    _ if table.is_copied => copies.extend(entry.unwrap_or_default()),
+                    Some(entry) => writer.patch(site, &entry),
+                    None => {}
+                }
+            }
+        }
+    }
+    writer.append(Access::Read, TABLE_SECTION, 4, copies);
+}
+
+pub(super) fn write(program: &Program, layout: &Layout, writer: &mut Writer) -> Result<()> {
+    let facts = program.arch.facts();
+    facts.fill_with_traps(writer.appended_mut(CODE_SECTION));
+    // In batches, so that no second copy of all the code is ever held.
+    for bodies in layout.bodies.chunks(4096) {
+        let encode_body = |body| Body::parts(body).map(|part| encode(program, layout, body, part)).collect();
+        let encoded: Vec<Vec<Vec<u8>>> = bodies.par_iter().map(encode_body).collect::<Result<_>>()?;
+        for (body, parts) in bodies.iter().zip(encoded) {
+            for range in
+                body.function.filter(|_| body.vacates()).into_iter().flat_map(|id| vacated(program, id))
+            {
+                facts.fill_with_traps(writer.bytes_mut(range.start, (range.end - range.start) as usize));
+            }
+            for (part, bytes) in body.parts().zip(parts) {
+                match part.home {
+                    Some(_) => writer.patch(part.address, &bytes),
+                    None => writer.appended_mut(CODE_SECTION)[(part.address - layout.range.start) as usize..]
+                        [..bytes.len()]
+                        .copy_from_slice(&bytes),
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn encode(program: &Program, layout: &Layout, body: &Body, part: &Part) -> Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(part.size() as usize);
+    for item in &part.items {
+        let gap = bytes.len()..item.offset as usize;
+        bytes.resize(gap.end, 0);
+        program.arch.facts().fill_with_nops(&mut bytes[gap]);
+        match item.content {
+            Content::Copy => bytes.extend_from_slice(program.image.bytes_in(item.origin_range())),
+            Content::Literal(literal) => bytes.extend_from_slice(literal),
+            _ => bytes
+                .extend_from_slice(&layout.addresses.encode(program, body, part, item).unwrap_or_default()),
+        }
+        if bytes.len() != (item.offset + item.size) as usize {
+            return Err(Error::Internal(format!(
+                "the instruction from {:#x} does not fit its place",
+                item.origin
+            )));
+        }
+    }
+    Ok(bytes)
+}

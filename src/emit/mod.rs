@@ -1,0 +1,55 @@
+//! Writes the output: new code, patched references, tables and symbols.
+
+mod code;
+mod map;
+mod references;
+mod symbols;
+
+use rayon::prelude::*;
+
+pub use map::{FunctionMap, Span};
+
+use crate::elf::{Access, Plan, Writer};
+use crate::layout::{Layout, Target};
+use crate::program::Program;
+use crate::unwind::Tables;
+use crate::{Error, HostOptions, Result};
+
+pub const CODE_SECTION: &str = ".text.hotlink";
+
+/// Unwind tables, and x86-64 code, hold signed 32-bit distances.
+const LARGEST_SPAN: u64 = 1 << 31;
+
+pub fn emit(program: &Program, plan: &Plan, host: &HostOptions, layout: &mut Layout) -> Result<Vec<u8>> {
+    let mut writer = Writer::new(program.image, plan, host);
+    // The code names tables that follow it, so it is filled in last.
+    writer.append(
+        Access::Execute,
+        CODE_SECTION,
+        64,
+        vec![0; (layout.range.end - layout.range.start) as usize],
+    );
+    code::place_jump_tables(layout, &mut writer);
+    Tables::new(program, layout).write(program.frames, &mut writer);
+
+    let lowest = program.image.loads().map(|segment| segment.address).min().unwrap_or(0);
+    if writer.next_address(Access::Read, 1) - lowest >= LARGEST_SPAN {
+        return Err(too_large());
+    }
+    let links = layout.bodies.par_iter().flat_map_iter(|body| &body.links);
+    let in_sections: Vec<Target> =
+        links.map(|link| link.target).filter(|target| matches!(target, Target::Section(..))).collect();
+    for target in in_sections {
+        if let Target::Section(section, address) = target {
+            layout.addresses.late.insert(target, writer.follow_section(section.into(), address));
+        }
+    }
+
+    code::write(program, layout, &mut writer)?;
+    references::patch(program, layout, &mut writer)?;
+    Ok(writer.finish(&symbols::edits(program, layout)))
+}
+
+pub fn too_large() -> Error {
+    Error::Declined("the program spans 2 GiB or more, so new code above it would be out of reach".into())
+}

@@ -1,0 +1,209 @@
+//! A function's new code, as lists of items whose sizes and addresses may still change.
+
+use std::ops::Range;
+
+use crate::arch::{Operand, Register, Transfer};
+use crate::program::{EntryId, FunctionId};
+use crate::unwind::Unwind;
+
+/// A place in a body. The first ones are numbered as the graph's blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Label(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    Label(Label),
+    /// Wherever that entry ends up.
+    Entry(EntryId),
+    Fixed(u64),
+    /// An input address in the section with this index, which moves.
+    Section(u16, u64),
+    /// One of the body's copied jump tables.
+    Table(u32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Content {
+    /// The input's bytes.
+    Copy,
+    Edited([u8; 4]),
+    Literal(&'static [u8]),
+    /// The input's instruction, with these of the body's links.
+    Linked {
+        first: u32,
+        count: u8,
+    },
+    Transfer {
+        transfer: Transfer,
+        target: Target,
+        scratch: Option<Register>,
+    },
+    /// Nothing, at an address that is a multiple of this.
+    Align(u32),
+    /// The landing mark that an entry needs if long jumps lead there.
+    EntryMark,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Item {
+    /// The input's bytes that it stands for. New code has none, and is in the input's state at `origin`.
+    pub origin: u64,
+    pub origin_len: u32,
+    /// From the start of its part. A gap before it holds no-ops.
+    pub offset: u32,
+    pub size: u32,
+    /// How many bytes of stack new code holds while it runs.
+    pub depth: u16,
+    pub content: Content,
+}
+
+/// An operand, and what it names in the output.
+#[derive(Clone, Copy, Debug)]
+pub struct Link {
+    pub operand: Operand,
+    pub target: Target,
+    /// The operand's anchor, if that is another instruction.
+    pub anchor: Option<Label>,
+    pub scratch: Option<Register>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PartKind {
+    #[default]
+    Hot,
+    Cold,
+    /// The jump that an old entry keeps to the new one.
+    Stub,
+}
+
+/// Contiguous code.
+#[derive(Debug, Default)]
+pub struct Part {
+    pub kind: PartKind,
+    pub address: u64,
+    pub items: Vec<Item>,
+    /// The vacated bytes that it lies in. Without them it is in the new segment.
+    pub home: Option<Range<u64>>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Position {
+    pub is_cold: bool,
+    pub item: u32,
+}
+
+#[derive(Debug)]
+pub struct Table {
+    /// Where its entries are written. A copy has 0 until the read-only segment is laid out.
+    pub address: u64,
+    pub is_copied: bool,
+    pub base: Target,
+    pub shift: u8,
+    pub targets: Vec<Option<Label>>,
+}
+
+/// How often a transfer ran in the profile, and how often it was taken.
+#[derive(Clone, Copy, Debug)]
+pub struct Weight {
+    pub position: Position,
+    pub executed: u64,
+    pub taken: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    pub from: Label,
+    pub callee: FunctionId,
+    pub count: u64,
+}
+
+#[derive(Default)]
+pub struct Body {
+    /// `None` for code that hotlink makes up.
+    pub function: Option<FunctionId>,
+    /// The symbol of such code.
+    pub name: &'static str,
+    pub hot: Part,
+    pub cold: Part,
+    /// One for each entry. With none, the old code stays as it is.
+    pub stubs: Vec<Part>,
+    /// What the hot part's address must be a multiple of.
+    pub alignment: u64,
+    pub positions: Vec<Position>,
+    pub links: Vec<Link>,
+    pub entries: Vec<(EntryId, Label)>,
+    /// Where each inner address that a pointer holds has gone, by that address.
+    pub labels: Vec<(u64, Label)>,
+    /// Where an exception in the hot or the cold part lands, by the input's landing pad.
+    pub pads: [Vec<(u64, Label)>; 2],
+    pub tables: Vec<Table>,
+    pub unwind: Option<Unwind>,
+    /// How often it was entered.
+    pub count: u64,
+    pub calls: Vec<Call>,
+    pub weights: Vec<Weight>,
+}
+
+impl Item {
+    /// New code.
+    pub fn new(origin: u64, content: Content) -> Item {
+        let size = match content {
+            Content::Literal(bytes) => bytes.len() as u32,
+            _ => 0,
+        };
+        Item { origin, origin_len: 0, offset: 0, size, depth: 0, content }
+    }
+
+    pub fn origin_range(&self) -> Range<u64> {
+        self.origin..self.origin + u64::from(self.origin_len)
+    }
+}
+
+impl Part {
+    pub fn size(&self) -> u64 {
+        self.items.last().map_or(0, |last| u64::from(last.offset) + u64::from(last.size))
+    }
+
+    pub fn range(&self) -> Range<u64> {
+        self.address..self.address + self.size()
+    }
+
+    pub fn address_of(&self, item: &Item) -> u64 {
+        self.address + u64::from(item.offset)
+    }
+}
+
+impl Body {
+    /// The parts that have code.
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        [&self.hot, &self.cold].into_iter().chain(&self.stubs).filter(|part| !part.items.is_empty())
+    }
+
+    pub fn part_at(&self, position: Position) -> &Part {
+        if position.is_cold { &self.cold } else { &self.hot }
+    }
+
+    pub fn item_at(&self, position: Position) -> &Item {
+        &self.part_at(position).items[position.item as usize]
+    }
+
+    pub fn address_of(&self, label: Label) -> u64 {
+        let position = self.positions[label.0 as usize];
+        self.part_at(position).address_of(self.item_at(position))
+    }
+
+    /// A label for the next item of the hot or the cold part.
+    pub fn label_next(&mut self, is_cold: bool) -> Label {
+        self.positions.push(self.next_position(is_cold));
+        Label(self.positions.len() as u32 - 1)
+    }
+
+    pub fn next_position(&self, is_cold: bool) -> Position {
+        Position { is_cold, item: self.part_at(Position { is_cold, item: 0 }).items.len() as u32 }
+    }
+
+    /// Whether its old code is overwritten.
+    pub fn vacates(&self) -> bool {
+        !self.stubs.is_empty()
+    }
+}

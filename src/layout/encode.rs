@@ -1,0 +1,82 @@
+//! The bytes of an item, given where everything is. Relaxation and emission use the same code.
+
+use foldhash::HashMap;
+
+use super::{Body, Content, Item, Part, Target};
+use crate::arch::{self, Arch, Bytes, Operand, Register, Site};
+use crate::program::{EntryId, Program};
+
+/// Where the things that bodies refer to are.
+pub struct Addresses {
+    /// By [`EntryId`]: the program's entries, then those of code that hotlink makes up.
+    pub entries: Vec<u64>,
+    /// Whether some jump to an entry is indirect, so that entries need landing marks.
+    pub marks_entries: bool,
+    /// The data that gets its address after the code does.
+    pub late: HashMap<Target, u64>,
+}
+
+/// Data that has no address yet is taken to be this far away, which rules out the short forms.
+const FAR: u64 = 1 << 24;
+
+impl Addresses {
+    pub fn new(program: &Program) -> Self {
+        let entries = program.entries.iter().map(|entry| entry.address).collect();
+        Addresses { entries, marks_entries: false, late: HashMap::default() }
+    }
+
+    pub fn entry(&self, id: EntryId) -> u64 {
+        self.entries[id.0 as usize]
+    }
+
+    pub fn add_entry(&mut self, address: u64) -> EntryId {
+        self.entries.push(address);
+        EntryId(self.entries.len() as u32 - 1)
+    }
+
+    pub fn resolve(&self, body: &Body, target: Target) -> Option<u64> {
+        match target {
+            Target::Label(label) => Some(body.address_of(label)),
+            Target::Entry(id) => Some(self.entry(id)),
+            Target::Fixed(address) => Some(address),
+            Target::Table(index) => Some(body.tables[index as usize].address).filter(|&address| address != 0),
+            Target::Section(..) => self.late.get(&target).copied(),
+        }
+    }
+
+    /// The shortest form of an item that is no shorter than it was. `None` if no form reaches.
+    /// Copies and literals, which are what they are, come out empty.
+    pub fn encode(&self, program: &Program, body: &Body, part: &Part, item: &Item) -> Option<Bytes> {
+        let site = Site { address: part.address_of(item), min_size: item.size as usize, scratch: None };
+        let resolve = |target| self.resolve(body, target).unwrap_or(site.address + FAR);
+        match item.content {
+            Content::Copy | Content::Literal(_) | Content::Align(_) => Some(Bytes::new()),
+            Content::Edited(bytes) => Some(arch::bytes(&bytes)),
+            Content::EntryMark => {
+                Some(arch::bytes(if self.marks_entries { program.arch.facts().entry_mark } else { &[] }))
+            }
+            Content::Transfer { transfer, target, scratch } => {
+                program.arch.encode(transfer, Site { scratch, ..site }, resolve(target))
+            }
+            Content::Linked { first, count } => {
+                let links = body.links[first as usize..][..count.into()].iter().map(|link| {
+                    let anchor = link.anchor.map_or(site.address, |label| body.address_of(label));
+                    (&link.operand, link.scratch, anchor, resolve(link.target))
+                });
+                relocate_all(program.arch, program.image.bytes_in(item.origin_range()), site, links)
+            }
+        }
+    }
+}
+
+/// An instruction with each operand's new scratch register, anchor and target applied.
+pub fn relocate_all<'o>(
+    arch: &dyn Arch,
+    insn: &[u8],
+    site: Site,
+    mut operands: impl Iterator<Item = (&'o Operand, Option<Register>, u64, u64)>,
+) -> Option<Bytes> {
+    operands.try_fold(arch::bytes(insn), |insn, (operand, scratch, anchor, target)| {
+        arch.relocate(&insn, operand, Site { scratch, ..site }, anchor, target)
+    })
+}

@@ -1,0 +1,298 @@
+//! Gives every item its size and address.
+//!
+//! Items start at their shortest, and each round widens those that do not reach. Where widening is not enough,
+//! a cold part leaves its vacated home, a function keeps its old code instead of stubs, or a call gets a
+//! thunk. None of these steps is ever undone, so the rounds end.
+//!
+//! The new segment is a row of clusters, each with hot parts, then their thunks, then their cold parts. Only
+//! a program with more moved code than a call can span has several.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use rayon::prelude::*;
+
+use super::{Addresses, Body, Content, Item, Part, PartKind, Target};
+use crate::arch::{Facts, Transfer};
+use crate::lift::Liveness;
+use crate::program::{EntryId, FunctionId, Program};
+use crate::unwind::Unwind;
+use crate::{Error, Result};
+
+pub struct Layout {
+    /// In the order of their hot parts.
+    pub bodies: Vec<Body>,
+    pub addresses: Addresses,
+    /// The code in the new segment.
+    pub range: Range<u64>,
+    pub thunk_count: usize,
+    /// By function, its index in `bodies`.
+    body_of: Vec<Option<u32>>,
+}
+
+struct Cluster {
+    /// The last one holds the thunks.
+    bodies: Range<usize>,
+    thunks: HashMap<Target, EntryId>,
+}
+
+/// An item that does not reach: its part's index in [`Body::parts`], and its own in the part.
+type Failure = (usize, usize);
+
+/// With `-fsanitize=function`, callers read the bytes before a function, so the first one needs some.
+const LEAD_IN: u64 = 64;
+
+impl Layout {
+    /// A function is moved up to the start of a cache line if that takes no more than `max_padding` bytes.
+    pub fn new(
+        program: &Program,
+        bodies: Vec<Body>,
+        addresses: Addresses,
+        start: u64,
+        max_padding: u64,
+    ) -> Result<Layout> {
+        let (bodies, mut clusters) = cluster(program, bodies);
+        let mut body_of = vec![None; program.functions.len()];
+        for (index, body) in (0..).zip(&bodies) {
+            if let Some(id) = body.function {
+                body_of[id.index()] = Some(index);
+            }
+        }
+        let mut layout = Layout { bodies, addresses, range: start..start, thunk_count: 0, body_of };
+        loop {
+            layout.place(program.arch.facts(), &clusters, max_padding);
+            let addresses = &layout.addresses;
+            let outcomes: Vec<_> =
+                layout.bodies.par_iter_mut().map(|body| widen(program, addresses, body)).collect();
+            let mut has_changed = false;
+            for cluster in &mut clusters {
+                for index in cluster.bodies.clone() {
+                    let (has_grown, failures) = &outcomes[index];
+                    has_changed |= has_grown | layout.repair(program, cluster, index, failures)?;
+                }
+            }
+            if !has_changed {
+                return Ok(layout);
+            }
+        }
+    }
+
+    pub fn body(&self, id: FunctionId) -> Option<&Body> {
+        Some(&self.bodies[self.body_of[id.index()]? as usize])
+    }
+
+    fn place(&mut self, facts: &Facts, clusters: &[Cluster], max_padding: u64) {
+        const CACHE_LINE: u64 = 64;
+        let mut end = self.range.start + LEAD_IN;
+        for cluster in clusters {
+            let bodies = &mut self.bodies[cluster.bodies.clone()];
+            for body in bodies.iter_mut() {
+                let line = end.next_multiple_of(CACHE_LINE);
+                let straddles = end + body.hot.size() > line;
+                let start = if straddles && line - end <= max_padding { line } else { end };
+                end = body.hot.place(facts, start.next_multiple_of(body.alignment));
+            }
+            for body in bodies {
+                let mut free = body.cold.home.as_ref().map(|home| home.start);
+                for stub in &mut body.stubs {
+                    let stub_end = stub.place(facts, stub.address);
+                    free = free.map(|start| if start == stub.address { stub_end } else { start });
+                }
+                let cold_end = body.cold.place(facts, free.unwrap_or(end));
+                if free.is_none() {
+                    end = cold_end;
+                }
+                for &(id, label) in &body.entries {
+                    self.addresses.entries[id.0 as usize] = body.address_of(label);
+                }
+            }
+        }
+        self.range.end = end;
+    }
+
+    /// Deals with what does not fit or does not reach. Returns whether there was any.
+    fn repair(
+        &mut self,
+        program: &Program,
+        cluster: &mut Cluster,
+        index: usize,
+        failures: &[Failure],
+    ) -> Result<bool> {
+        let body = &mut self.bodies[index];
+        let overflows = |part: &Part| {
+            !part.items.is_empty() && part.home.as_ref().is_some_and(|home| part.range().end > home.end)
+        };
+        let failed = |&(part, item): &Failure| {
+            body.parts().nth(part).map(|part| (part.kind, part.items[item].content))
+        };
+        let involves_cold = |(kind, content)| {
+            kind == PartKind::Cold || matches!(content, Content::Transfer { target: Target::Label(_), .. })
+        };
+        let is_indirect = |stub: &Part| {
+            stub.items.last().is_some_and(|jump| jump.size as usize > program.arch.facts().nops[0].len())
+        };
+
+        if body.stubs.iter().any(overflows)
+            || failures.iter().filter_map(failed).any(|(kind, _)| kind == PartKind::Stub)
+        {
+            // The old code would go on using such a table with its own base.
+            if body.tables.iter().any(|table| !table.is_copied && matches!(table.base, Target::Label(_))) {
+                return Err(out_of_reach(program, body.function));
+            }
+            body.stubs.clear();
+            body.cold.home = None;
+        } else if overflows(&body.cold)
+            || (body.cold.home.is_some() && failures.iter().filter_map(failed).any(involves_cold))
+        {
+            body.cold.home = None;
+        } else if !failures.is_empty() {
+            failures.iter().try_for_each(|&failure| self.add_thunk(program, cluster, index, failure))?;
+        } else if !self.addresses.marks_entries
+            && !program.arch.facts().entry_mark.is_empty()
+            && body.stubs.iter().any(is_indirect)
+        {
+            self.addresses.marks_entries = true;
+        } else {
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    /// Sends a call or a jump to another function through its cluster's thunk for that function.
+    fn add_thunk(
+        &mut self,
+        program: &Program,
+        cluster: &mut Cluster,
+        index: usize,
+        (part, item): Failure,
+    ) -> Result<()> {
+        let (bodies, [island]) = self.bodies[..cluster.bodies.end].split_at_mut(cluster.bodies.end - 1)
+        else {
+            unreachable!()
+        };
+        let Some(body) = bodies.get_mut(index) else { return Err(crate::emit::too_large()) };
+        let function = body.function;
+        let out_of_reach = || out_of_reach(program, function);
+        if !program.arch.facts().has_thunks {
+            return Err(out_of_reach());
+        }
+        let part = if part == 0 { &mut body.hot } else { &mut body.cold };
+        let Content::Transfer { target, .. } = &mut part.items[item].content else {
+            return Err(out_of_reach());
+        };
+        if let Some(&thunk) = cluster.thunks.get(target) {
+            *target = Target::Entry(thunk);
+            return Ok(());
+        }
+
+        let old_address = match *target {
+            Target::Entry(id) => program.entries.get(id.0 as usize).map(|entry| entry.address),
+            Target::Fixed(address) => Some(address),
+            _ => None,
+        };
+        let old_address = old_address.ok_or_else(out_of_reach)?;
+        let scratch = Some(Liveness::scratch_for_function(program, old_address).ok_or_else(out_of_reach)?);
+        let has_moved = program.function_at(old_address).is_some_and(|id| self.body_of[id.index()].is_some());
+        let has_mark =
+            has_moved || !program.arch.landing_mark(program.image.bytes_from(old_address)).is_empty();
+        let transfer = if has_mark || program.arch.facts().entry_mark.is_empty() {
+            Transfer::Jump
+        } else {
+            Transfer::UnmarkedJump
+        };
+        self.addresses.marks_entries = true;
+
+        self.thunk_count += 1;
+        let thunk = self.addresses.add_entry(island.hot.address);
+        let label = island.label_next(false);
+        island.entries.push((thunk, label));
+        island.hot.items.push(Item::new(0, Content::Transfer { transfer, target: *target, scratch }));
+        cluster.thunks.insert(std::mem::replace(target, Target::Entry(thunk)), thunk);
+        Ok(())
+    }
+}
+
+fn out_of_reach(program: &Program, function: Option<FunctionId>) -> Error {
+    let name = function.map(|id| program.name(id)).unwrap_or_default();
+    Error::Declined(format!(
+        "code would be out of reach once {} moves; try skipping it",
+        String::from_utf8_lossy(&name)
+    ))
+}
+
+/// Ends each cluster with an empty body for its thunks.
+fn cluster(program: &Program, bodies: Vec<Body>) -> (Vec<Body>, Vec<Cluster>) {
+    let facts = program.arch.facts();
+    // The other half is for growth and thunks.
+    let limit = if facts.has_thunks { facts.jump_reach / 2 } else { u64::MAX };
+    let (mut all, mut clusters) = (Vec::with_capacity(bodies.len() + 1), Vec::new());
+    let (mut start, mut size) = (0, 0);
+    let mut bodies = bodies.into_iter().peekable();
+    while let Some(body) = bodies.next() {
+        size += body.hot.size() + body.cold.size();
+        all.push(body);
+        if bodies.peek().is_none_or(|next| size + next.hot.size() + next.cold.size() > limit) {
+            all.push(Body {
+                name: "__hotlink_thunks",
+                alignment: facts.instruction_alignment,
+                unwind: Unwind::frameless(program.frames),
+                ..Body::default()
+            });
+            clusters.push(Cluster { bodies: start..all.len(), thunks: HashMap::default() });
+            (start, size) = (all.len(), 0);
+        }
+    }
+    (all, clusters)
+}
+
+/// Widens the items of one body. Returns whether any grew, and those that cannot reach.
+fn widen(program: &Program, addresses: &Addresses, body: &mut Body) -> (bool, Vec<Failure>) {
+    let (mut growth, mut failures) = (Vec::new(), Vec::new());
+    for (part_index, part) in body.parts().enumerate() {
+        for (index, item) in part.items.iter().enumerate() {
+            match addresses.encode(program, body, part, item) {
+                Some(bytes) if bytes.len() as u32 > item.size => {
+                    growth.push((part_index, index, bytes.len() as u32))
+                }
+                Some(_) => {}
+                None => failures.push((part_index, index)),
+            }
+        }
+    }
+    let mut parts: Vec<&mut Part> = Vec::new();
+    if !growth.is_empty() {
+        parts.extend(
+            [&mut body.hot, &mut body.cold]
+                .into_iter()
+                .chain(&mut body.stubs)
+                .filter(|part| !part.items.is_empty()),
+        );
+    }
+    for &(part, item, size) in &growth {
+        parts[part].items[item].size = size;
+    }
+    (!growth.is_empty(), failures)
+}
+
+impl Part {
+    /// Puts the items one after another from `address` on, and returns their end.
+    pub(super) fn place(&mut self, facts: &Facts, address: u64) -> u64 {
+        const PAGE: u64 = 0x1000;
+        self.address = address;
+        let mut end = address;
+        for item in &mut self.items {
+            match (item.content, &facts.hazard) {
+                (Content::Align(alignment), _) => end = end.next_multiple_of(alignment.into()),
+                (Content::Linked { .. }, Some(hazard))
+                    if end % PAGE + u64::from(item.size) > hazard.start =>
+                {
+                    end += hazard.end.saturating_sub(end % PAGE);
+                }
+                _ => {}
+            }
+            item.offset = (end - address) as u32;
+            end += u64::from(item.size);
+        }
+        end
+    }
+}

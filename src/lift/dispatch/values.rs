@@ -1,0 +1,211 @@
+//! What registers and stack slots hold, as far as that bears on a dispatch.
+
+use crate::arch::{Effects, Memory, Op, Register, Usage, Width};
+use crate::lift::Draft;
+use crate::lift::table::Formula;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Value {
+    /// It came from elsewhere: a caller, a callee or memory.
+    #[default]
+    Unknown,
+    /// The result of other arithmetic.
+    Computed,
+    Address(u64),
+    /// An address plus something.
+    Indexed(u64),
+    /// Loaded from a table by the instruction at index `load`.
+    Entry {
+        table: u64,
+        width: Width,
+        load: u32,
+    },
+    Target(Formula),
+    /// It depends on the path.
+    Conflict,
+}
+
+/// How the values of two paths combine.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Join {
+    /// What one path knows holds. The graph has edges that never run, such as those out of `abort()`, and a
+    /// compiler's dispatch sees the same table on all the others.
+    Hopeful,
+    /// Only what all paths agree on holds.
+    Strict,
+}
+
+pub(super) enum Event {
+    /// The instruction adds a table's entry, which that instruction loaded, to a base.
+    Target(Formula, usize),
+    /// The instruction computes with an inner address in some other way, or accesses memory through it.
+    Misuse,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct State {
+    registers: [Value; Register::COUNT],
+    /// The frame slots that hold an address or a target.
+    slots: Vec<((Register, i64), Value)>,
+}
+
+/// Bounds the work per edge in a function that spills a great many addresses.
+const MOST_SLOTS: usize = 64;
+
+impl Value {
+    pub fn is_computed(self) -> bool {
+        match self {
+            Value::Computed | Value::Indexed(_) => true,
+            // A table of absolute addresses may have 32-bit entries.
+            Value::Entry { width, .. } => width.bytes < 4,
+            _ => false,
+        }
+    }
+
+    fn join(self, other: Value, join: Join) -> Value {
+        match (self, other) {
+            _ if self == other => self,
+            _ if join == Join::Strict => Value::Conflict,
+            (Value::Unknown, value)
+            | (value, Value::Unknown)
+            | (Value::Computed, value)
+            | (value, Value::Computed) => value,
+            _ => Value::Conflict,
+        }
+    }
+
+    fn extend(self, to: Width) -> Value {
+        match self {
+            _ if to.bytes == 8 => self,
+            Value::Entry { table, width, load } if width.bytes == to.bytes => {
+                Value::Entry { table, width: to, load }
+            }
+            Value::Entry { width, .. } if width.bytes < to.bytes && (to.signed || !width.signed) => self,
+            // A file that is not position-independent keeps addresses in 32 bits.
+            Value::Address(_) | Value::Unknown if to.bytes == 4 => self,
+            _ => Value::Computed,
+        }
+    }
+}
+
+impl State {
+    pub fn get(&self, register: Register) -> Value {
+        self.registers[usize::from(register.0)]
+    }
+
+    /// Returns whether anything changed.
+    pub fn join(&mut self, other: &State, join: Join) -> bool {
+        let mut has_changed = false;
+        let mut update = |known: &mut Value, value: Value| {
+            let joined = known.join(value, join);
+            has_changed |= std::mem::replace(known, joined) != joined;
+        };
+        self.registers.iter_mut().zip(other.registers).for_each(|(known, value)| update(known, value));
+        for &(place, value) in &other.slots {
+            if self.slots.len() < MOST_SLOTS && self.slots.iter().all(|slot| slot.0 != place) {
+                self.slots.push((place, Value::Unknown));
+            }
+            self.slots.iter_mut().filter(|slot| slot.0 == place).for_each(|slot| update(&mut slot.1, value));
+        }
+        has_changed
+    }
+
+    /// Applies the instruction at `index`.
+    pub fn step(&mut self, draft: &Draft, index: usize, effects: &Effects, join: Join) -> Option<Event> {
+        let operand = draft.code.operands[draft.code.operands_of(draft.code.insns[index].address)].first();
+        let named = |usage| {
+            operand.filter(|operand| operand.usage == usage).map(|operand| Value::Address(operand.target))
+        };
+        let slot = |memory: Memory| {
+            let base =
+                memory.base.filter(|&base| draft.program.arch.facts().frame_registers.contains(base))?;
+            (memory.index.is_none() && join == Join::Hopeful).then_some((base, memory.offset))
+        };
+        let mut event = None;
+        let mut uses = |registers: &[Option<Register>]| {
+            let is_label = |&register: &Register| matches!(self.get(register), Value::Address(address) if draft.is_inner(address));
+            if registers.iter().flatten().any(is_label) {
+                event = Some(Event::Misuse);
+            }
+        };
+        let result = match effects.op {
+            Op::Constant { to } => Some((to, named(Usage::Whole).unwrap_or(Value::Computed))),
+            Op::Move { to, .. } | Op::AddImmediate { to, .. } if named(Usage::Low).is_some() => {
+                named(Usage::Low).map(|address| (to, address))
+            }
+            Op::Move { to, from, width } => Some((to, self.get(from).extend(width))),
+            Op::AddImmediate { to, from } => {
+                uses(&[Some(from)]);
+                Some((to, Value::Computed))
+            }
+            Op::Add { to, left, right, width, shift } => {
+                let (sum, load) = add(draft, self.get(left), self.get(right).extend(width), shift);
+                match sum {
+                    Value::Target(formula) => event = Some(Event::Target(formula, load)),
+                    _ => uses(&[Some(left), Some(right)]),
+                }
+                Some((to, sum))
+            }
+            Op::Load { to, from, width } => {
+                uses(&[from.base, from.index]);
+                let spilled = self
+                    .slots
+                    .iter()
+                    .find(|known| Some(known.0) == slot(from) && width.bytes == 8)
+                    .map(|known| known.1);
+                let entry = self.table_in(from).filter(|_| width.bytes < 8 && operand.is_none());
+                Some((
+                    to,
+                    spilled
+                        .or(entry.map(|table| Value::Entry { table, width, load: index as u32 }))
+                        .unwrap_or_default(),
+                ))
+            }
+            Op::Store { from, to } => {
+                let value = self.get(from);
+                self.slots.retain(|known| Some(known.0) != slot(to));
+                if matches!(value, Value::Address(_) | Value::Target(_)) && self.slots.len() < MOST_SLOTS {
+                    self.slots.extend(slot(to).map(|place| (place, value)));
+                }
+                None
+            }
+            Op::Other | Op::Fetch | Op::JumpTo(_) => None,
+        };
+        let clobbered = if matches!(effects.op, Op::Fetch) { Value::Unknown } else { Value::Computed };
+        for (register, value) in effects.clobbers.iter().map(|register| (register, clobbered)).chain(result) {
+            self.registers[usize::from(register.0)] = value;
+        }
+        event
+    }
+
+    /// The table that an access indexes.
+    fn table_in(&self, memory: Memory) -> Option<u64> {
+        match (self.get(memory.base?), memory.index.map(|index| self.get(index)), memory.offset) {
+            (Value::Address(table), Some(_), 0)
+            | (_, Some(Value::Address(table)), 0)
+            | (Value::Indexed(table), None, 0) => Some(table),
+            _ => None,
+        }
+    }
+}
+
+/// `left + (right << shift)`, and for a target, the index of its entry's load.
+fn add(draft: &Draft, left: Value, right: Value, shift: u8) -> (Value, usize) {
+    let (base, other) = match (left, right) {
+        (Value::Address(base), other) => (base, other),
+        (other, Value::Address(base)) if shift == 0 => (base, other),
+        _ => return (Value::Computed, 0),
+    };
+    // Tables that are relative to themselves also hold data, such as strings.
+    let is_jump_table = |table| {
+        base == table && draft.function.offsets.binary_search_by_key(&table, |offset| offset.site).is_ok()
+    };
+    match other {
+        Value::Entry { table, width, load }
+            if is_jump_table(table) || draft.code.index_of(base).is_some() =>
+        {
+            (Value::Target(Formula { table, entry: width, base, shift }), load as usize)
+        }
+        _ => (Value::Indexed(base), 0),
+    }
+}

@@ -1,0 +1,226 @@
+//! A function as a control-flow graph.
+
+use std::ops::{Index, IndexMut, Range};
+
+use crate::arch::{Code, Condition, Insn};
+use crate::program::FunctionId;
+use crate::unwind::Unwind;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BlockId(pub u32);
+
+impl BlockId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+pub struct Graph {
+    pub function: FunctionId,
+    pub code: Code,
+    /// The input's blocks by address, then those that passes added.
+    pub blocks: Vec<Block>,
+    pub input_blocks: usize,
+    /// The block that takes control at each of the function's entries.
+    pub entries: Vec<BlockId>,
+    /// Likewise for each inner address that a pointer holds, by address.
+    pub labels: Vec<(u64, BlockId)>,
+    /// Likewise for each landing pad, by address.
+    pub pads: Vec<(u64, BlockId)>,
+    pub tables: Vec<JumpTable>,
+    pub unwind: Option<Unwind>,
+    /// What the profile says about calls and tail calls.
+    pub calls: Vec<CallCount>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Block {
+    /// Its bytes in the input. An added block's range is empty, and lies where its state is the input's.
+    pub range: Range<u64>,
+    /// Everything but a direct jump or branch at its end, and alignment padding.
+    pub steps: Vec<Step>,
+    /// That jump or branch.
+    pub terminator: Option<Insn>,
+    pub exit: Exit,
+    pub count: u64,
+    /// Whether the next block of the input must follow it directly.
+    pub is_glued: bool,
+    /// Set when it does nothing, and is left out of the output in favour of this block.
+    pub replacement: Option<BlockId>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Step {
+    /// An index into the graph's instructions.
+    Input(u32),
+    /// That instruction with other bytes.
+    Edited(u32, [u8; 4]),
+}
+
+#[derive(Clone, Debug)]
+pub enum Exit {
+    /// Its last step returns, or jumps through a pointer to another function.
+    Leave,
+    /// Control never gets to its end.
+    Unreachable,
+    Goto(Edge),
+    Branch {
+        condition: Condition,
+        taken: Edge,
+        next: Edge,
+    },
+    /// Its last step jumps through this table; or, with none, to any label or table entry, or to another
+    /// function. `edges` holds only those that have a count.
+    Dispatch {
+        table: Option<usize>,
+        edges: Vec<Edge>,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Edge {
+    pub to: Destination,
+    pub count: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Destination {
+    Block(BlockId),
+    /// An input address in another function.
+    Outside(u64),
+}
+
+/// A table of distances from `base` to blocks. In the output each entry is 32 bits wide.
+#[derive(Clone, Debug)]
+pub struct JumpTable {
+    pub address: u64,
+    /// The table's own address, or one in the function.
+    pub base: u64,
+    /// Entries count units of `1 << shift` bytes.
+    pub shift: u8,
+    /// Whether the output gets a new table, because the length of this one is only bounded.
+    pub is_copied: bool,
+    /// `None` for a case that cannot happen and leads out of the function.
+    pub targets: Vec<Option<BlockId>>,
+    /// The entries from here on are probably other data.
+    pub likely_len: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CallCount {
+    pub block: BlockId,
+    pub site: u64,
+    pub callee: FunctionId,
+    pub count: u64,
+}
+
+impl Destination {
+    pub fn block(self) -> Option<BlockId> {
+        match self {
+            Destination::Block(id) => Some(id),
+            Destination::Outside(_) => None,
+        }
+    }
+}
+
+impl Edge {
+    pub fn to(id: BlockId) -> Edge {
+        Edge { to: Destination::Block(id), count: 0 }
+    }
+}
+
+impl Exit {
+    pub fn edges(&self) -> impl Iterator<Item = &Edge> {
+        let (one, rest): (_, &[Edge]) = match self {
+            Exit::Leave | Exit::Unreachable => (None, &[]),
+            Exit::Goto(edge) => (Some(edge), &[]),
+            Exit::Branch { taken, next, .. } => (Some(taken), std::slice::from_ref(next)),
+            Exit::Dispatch { edges, .. } => (None, edges),
+        };
+        one.into_iter().chain(rest)
+    }
+
+    pub fn edges_mut(&mut self) -> impl Iterator<Item = &mut Edge> {
+        let (one, rest): (_, &mut [Edge]) = match self {
+            Exit::Leave | Exit::Unreachable => (None, &mut []),
+            Exit::Goto(edge) => (Some(edge), &mut []),
+            Exit::Branch { taken, next, .. } => (Some(taken), std::slice::from_mut(next)),
+            Exit::Dispatch { edges, .. } => (None, edges),
+        };
+        one.into_iter().chain(rest)
+    }
+
+    /// The edges that become jumps or fall-throughs.
+    pub fn direct_edges(&self) -> impl Iterator<Item = &Edge> {
+        self.edges().take_while(move |_| !matches!(self, Exit::Dispatch { .. }))
+    }
+}
+
+impl JumpTable {
+    pub fn likely_targets(&self) -> impl Iterator<Item = BlockId> {
+        self.targets[..self.likely_len].iter().flatten().copied()
+    }
+}
+
+impl Index<BlockId> for Graph {
+    type Output = Block;
+    fn index(&self, id: BlockId) -> &Block {
+        &self.blocks[id.index()]
+    }
+}
+
+impl IndexMut<BlockId> for Graph {
+    fn index_mut(&mut self, id: BlockId) -> &mut Block {
+        &mut self.blocks[id.index()]
+    }
+}
+
+impl Graph {
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = BlockId> + use<> {
+        (0..self.blocks.len() as u32).map(BlockId)
+    }
+
+    /// The input's block that holds `address`.
+    pub fn block_at(&self, address: u64) -> Option<BlockId> {
+        let blocks = &self.blocks[..self.input_blocks];
+        let index = blocks.partition_point(|block| block.range.end <= address);
+        blocks.get(index)?.range.contains(&address).then_some(BlockId(index as u32))
+    }
+
+    /// The block that stands for `id` in the output.
+    pub fn live(&self, id: BlockId) -> BlockId {
+        self[id].replacement.unwrap_or(id)
+    }
+
+    /// The input's instruction behind a step.
+    pub fn insn(&self, step: &Step) -> Option<&Insn> {
+        match *step {
+            Step::Input(index) | Step::Edited(index, _) => Some(&self.code.insns[index as usize]),
+        }
+    }
+
+    pub fn insns<'g>(&'g self, block: &'g Block) -> impl DoubleEndedIterator<Item = &'g Insn> {
+        block.steps.iter().filter_map(|step| self.insn(step))
+    }
+
+    /// The landing pads that an exception in a block may lead to: each one's address and block.
+    pub fn pads_of(&self, block: &Block) -> impl Iterator<Item = (u64, BlockId)> {
+        let handlers = self.unwind.as_ref().and_then(|unwind| unwind.handlers.as_ref());
+        let sites = handlers
+            .filter(|_| !block.range.is_empty())
+            .map_or(&[][..], |all| all.overlapping(block.range.clone()));
+        sites
+            .iter()
+            .filter_map(|site| Some(self.pads[self.pads.binary_search_by_key(&site.pad?, |pad| pad.0).ok()?]))
+    }
+
+    /// The blocks that take control other than by a direct edge.
+    pub fn landings(&self) -> impl Iterator<Item = BlockId> {
+        let named = self.labels.iter().chain(&self.pads).map(|&(_, id)| id);
+        self.entries
+            .iter()
+            .copied()
+            .chain(named)
+            .chain(self.tables.iter().flat_map(JumpTable::likely_targets))
+    }
+}

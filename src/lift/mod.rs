@@ -1,0 +1,175 @@
+//! Turns one function into a control-flow graph, or says why it cannot.
+
+mod blocks;
+mod dispatch;
+mod graph;
+mod liveness;
+mod table;
+
+use std::collections::BTreeSet;
+
+pub use graph::{Block, BlockId, CallCount, Destination, Edge, Exit, Graph, JumpTable, Step};
+pub use liveness::Liveness;
+
+use crate::arch::{Code, Flow, Usage};
+use crate::program::{Function, FunctionId, Program, Reason};
+use crate::unwind::Unwind;
+
+/// A decoded function whose blocks are not final.
+struct Draft<'p> {
+    program: &'p Program<'p>,
+    id: FunctionId,
+    function: &'p Function,
+    code: Code,
+    unwind: Option<Unwind>,
+    /// Whether each instruction starts a block.
+    leaders: Vec<bool>,
+    /// The inner addresses that code or data takes.
+    labels: BTreeSet<u64>,
+    pads: BTreeSet<u64>,
+}
+
+pub fn lift(program: &Program, id: FunctionId) -> Result<Graph, Reason> {
+    let mut draft = Draft::new(program, id)?;
+    draft.pair_halves()?;
+    draft.check_islands()?;
+    draft.cover_with_unwind_rows()?;
+    draft.find_leaders()?;
+    let dispatches = dispatch::resolve(&mut draft)?;
+    blocks::build(draft, &dispatches)
+}
+
+impl<'p> Draft<'p> {
+    fn new(program: &'p Program<'p>, id: FunctionId) -> Result<Self, Reason> {
+        let function = program.function(id);
+        if let Some(reason) = function.pinned {
+            return Err(reason);
+        }
+        let mut code = Code::default();
+        function.fragments.iter().for_each(|range| program.decode(range, &mut code));
+        let unwind = Unwind::read(program.image, program.frames, &function.fragments)?;
+        let pads =
+            unwind.iter().flat_map(|unwind| &unwind.handlers).flat_map(|handlers| handlers.pads()).collect();
+        let (leaders, labels) = (vec![false; code.insns.len()], function.labels.iter().copied().collect());
+        Ok(Draft { program, id, function, code, unwind, leaders, labels, pads })
+    }
+
+    /// Whether `address` is in the function's code, and is not one of its entries.
+    fn is_inner(&self, address: u64) -> bool {
+        self.function.contains(address)
+            && self.program.entry_at(address).is_none()
+            && self.program.islands_in(&(address..address + 1)).next().is_none()
+    }
+
+    /// Tells each upper half of an address what its users in other fragments name.
+    fn pair_halves(&mut self) -> Result<(), Reason> {
+        for index in 0..self.code.operands.len() {
+            let lower = self.code.operands[index];
+            if lower.anchor != 0 && lower.anchor != lower.insn {
+                let upper =
+                    self.code.operands_of(lower.anchor).next().map(|index| &mut self.code.operands[index]);
+                let upper = upper.filter(|upper| upper.usage == Usage::Page || upper.target == lower.target);
+                let upper = upper.ok_or(Reason::UnsupportedInstruction)?;
+                (upper.usage, upper.target) = (Usage::High, lower.target);
+            }
+        }
+        Ok(())
+    }
+
+    /// Marked data stays where it is. But assemblers also mark instructions that were written as numbers, so
+    /// it must be read as data, and control must not run into it.
+    fn check_islands(&self) -> Result<(), Reason> {
+        for island in self.function.fragments.iter().flat_map(|range| self.program.islands_in(range)) {
+            let before =
+                &self.code.insns[..self.code.insns.partition_point(|insn| insn.address < island.start)];
+            let last = before.iter().rev().find(|insn| insn.flow != Flow::Nop);
+            let is_read = self.code.operands.iter().any(|operand| island.contains(&operand.target));
+            if last.is_some_and(|last| last.continues() && !(last.may_not_return() && is_read)) {
+                return Err(Reason::DataInCode);
+            }
+        }
+        Ok(())
+    }
+
+    /// A fragment with no FDE, such as a linker's erratum patch, has the state of the jump that leads to it.
+    fn cover_with_unwind_rows(&mut self) -> Result<(), Reason> {
+        let Some(unwind) = &mut self.unwind else { return Ok(()) };
+        for range in &self.function.fragments {
+            let rows = unwind.rows.overlapping(range.clone());
+            let Some(first) = rows.first() else {
+                let jump = self.code.insns.iter().find(|insn| insn.is_direct() && insn.target == range.start);
+                jump.and_then(|jump| unwind.rows.inherit(range.clone(), jump.address))
+                    .ok_or(Reason::UnwindTable)?;
+                continue;
+            };
+            let end = rows
+                .iter()
+                .try_fold(range.start, |end, row| (row.range.start == end).then_some(row.range.end));
+            let end = end.filter(|_| first.range.start == range.start).ok_or(Reason::UnwindTable)?;
+            let rest = &self.code.insns[self.code.insns.partition_point(|insn| insn.address < end)..];
+            if rest.iter().take_while(|insn| insn.address < range.end).any(|insn| !insn.is_padding()) {
+                return Err(Reason::UnwindTable);
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts a block at `address`. Returns whether that is news, or `None` if no instruction starts there.
+    fn lead(&mut self, address: u64) -> Option<bool> {
+        Some(!std::mem::replace(&mut self.leaders[self.code.index_of(address)?], true))
+    }
+
+    fn find_leaders(&mut self) -> Result<(), Reason> {
+        for index in 0..self.code.insns.len() {
+            let insn = self.code.insns[index];
+            if let Some(next) = self.code.insns.get(index + 1) {
+                let ends_fragment =
+                    self.function.fragments.binary_search_by_key(&insn.end(), |range| range.end).is_ok();
+                self.leaders[index + 1] |= !insn.continues()
+                    || insn.flow == Flow::Branch
+                    || next.address != insn.end()
+                    || ends_fragment;
+            }
+            if matches!(insn.flow, Flow::Jump | Flow::Branch) && self.function.contains(insn.target) {
+                self.lead(insn.target).ok_or(Reason::Undecodable)?;
+            }
+        }
+        for entry in &self.function.entries {
+            self.lead(entry.address).ok_or(Reason::Undecodable)?;
+        }
+        self.leaders[0] = true;
+        for pad in self.pads.clone() {
+            self.lead(pad).filter(|_| pad != self.function.address()).ok_or(Reason::ExceptionTable)?;
+        }
+        let taken: Vec<u64> = self
+            .code
+            .operands
+            .iter()
+            .filter(|operand| operand.usage != Usage::Page)
+            .map(|operand| operand.target)
+            .collect();
+        self.labels.extend(taken.into_iter().filter(|&target| self.is_inner(target)).collect::<Vec<_>>());
+        let offsets = self
+            .function
+            .offsets
+            .iter()
+            .map(|offset| offset.target)
+            .filter(|&target| self.function.contains(target));
+        for address in offsets.chain(self.labels.clone()) {
+            self.lead(address).ok_or(Reason::InnerReference)?;
+        }
+        match self.function.markers.iter().all(|&marker| self.code.index_of(marker).is_some()) {
+            true => Ok(()),
+            false => Err(Reason::AddressTable),
+        }
+    }
+
+    /// The instruction indices of each block.
+    fn block_ranges(&self) -> Vec<std::ops::Range<usize>> {
+        let starts: Vec<usize> = (0..self.leaders.len())
+            .filter(|&index| self.leaders[index])
+            .chain([self.leaders.len()])
+            .collect();
+        starts.windows(2).map(|pair| pair[0]..pair[1]).collect()
+    }
+}

@@ -1,0 +1,80 @@
+//! Reads the entries of a relative jump table whose dispatch has been recognised.
+
+use super::Draft;
+use crate::arch::Width;
+
+/// How a dispatch computes its target: `base + (table[i] << shift)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Formula {
+    pub table: u64,
+    pub entry: Width,
+    pub base: u64,
+    pub shift: u8,
+}
+
+/// See [`super::JumpTable`], which has blocks where this has addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Table {
+    pub address: u64,
+    pub base: u64,
+    pub shift: u8,
+    pub is_copied: bool,
+    pub targets: Vec<Option<u64>>,
+    pub likely_len: usize,
+}
+
+impl Formula {
+    /// Whether it is a program's own table of label differences. A compiler's dispatch has one table on
+    /// every path that leads to it; a program may choose among several.
+    pub fn is_written_by_hand(&self, draft: &Draft) -> bool {
+        // Clang's widest AArch64 tables are not scaled, and count from the instruction that loads the base.
+        let names_itself = || {
+            draft.code.operands[draft.code.operands_of(self.base)]
+                .iter()
+                .any(|operand| operand.target == self.base)
+        };
+        self.base != self.table && self.shift == 0 && !names_itself()
+    }
+
+    pub fn read(&self, draft: &Draft) -> Option<Table> {
+        let program = draft.program;
+        let (size, limit) = program.object_at(self.table);
+        let is_target = |address: &u64| draft.code.index_of(*address).is_some();
+        let entries = |end: u64| {
+            (self.table..end).step_by(self.entry.bytes.into()).map_while(|site| {
+                let entry = program.image.integer_at(site, self.entry.bytes, self.entry.signed)?;
+                Some(self.base.wrapping_add(entry << self.shift))
+            })
+        };
+        let table = |is_copied, targets: Vec<Option<u64>>, likely_len: usize| {
+            let likely_len = likely_len.min(targets.len());
+            Table { address: self.table, base: self.base, shift: self.shift, is_copied, targets, likely_len }
+        };
+
+        if self.base == self.table {
+            let offsets = &draft.function.offsets;
+            let first = offsets.binary_search_by_key(&self.table, |offset| offset.site).ok()?;
+            let own = offsets[first..]
+                .iter()
+                .zip((self.table..).step_by(4))
+                .take_while(|(offset, site)| offset.site == *site && offset.base == self.base);
+            let targets = own.map(|(offset, _)| Some(offset.target).filter(is_target)).collect();
+            (self.entry == Width::I32 && self.shift == 0).then(|| table(false, targets, usize::MAX))
+        } else if self.is_written_by_hand(draft) {
+            let targets = entries(self.table.checked_add(size?)?)
+                .map(|target| is_target(&target).then_some(Some(target)));
+            Some(table(false, targets.collect::<Option<_>>()?, usize::MAX))
+                .filter(|_| self.entry == Width::I32)
+        } else {
+            // Nothing marks the end. The next address that code takes is almost surely it, but may be a
+            // biased pointer to the next object; so the copy runs on while entries could be targets.
+            let is_end = |address: &u64| draft.function.fragments.iter().any(|range| range.end == *address);
+            let valid = entries(limit).take_while(|target| is_target(target) || is_end(target));
+            let targets: Vec<_> = valid.map(|target| Some(target).filter(is_target)).collect();
+            let next = program.anchors.get(program.anchors.partition_point(|&anchor| anchor <= self.table));
+            let likely_len =
+                next.map_or(usize::MAX, |next| ((next - self.table) / u64::from(self.entry.bytes)) as usize);
+            (!targets.is_empty()).then(|| table(true, targets, likely_len))
+        }
+    }
+}

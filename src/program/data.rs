@@ -1,0 +1,271 @@
+//! References to code from everything that is not an instruction.
+
+use object::elf;
+
+use super::extents::is_text;
+use super::scan::{cannot_follow, moving_section};
+use super::{Program, Reason};
+use crate::Result;
+use crate::arch::DataRelocation;
+use crate::elf::{Plan, Relocation, Section, integer};
+
+/// A loaded word that holds an address of code.
+#[derive(Clone, Copy, Debug)]
+pub struct Pointer {
+    pub site: u64,
+    pub target: u64,
+    pub size: u8,
+    /// Whether it lies where compilers put jump tables and tables of labels.
+    pub(super) may_be_label: bool,
+}
+
+/// A 32-bit distance from `base` to code.
+#[derive(Clone, Copy, Debug)]
+pub struct Offset {
+    pub site: u64,
+    pub base: u64,
+    pub target: u64,
+}
+
+/// The address of an instruction, in a section that is not loaded.
+#[derive(Clone, Copy, Debug)]
+pub struct Marker {
+    pub section: usize,
+    pub offset: u64,
+    pub target: u64,
+}
+
+#[derive(Default)]
+pub(super) struct References {
+    pub pointers: Vec<Pointer>,
+    /// By site. A base equal to the site may stand for any base: a relocation does not tell them apart.
+    pub offsets: Vec<Offset>,
+    pub markers: Vec<Marker>,
+    /// Addresses that are named in ways that cannot be updated.
+    pub strays: Vec<u64>,
+    pub pins: Vec<(u64, Reason)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// Unwind tables, which are read directly, and notes that only describe the build.
+    Ignored,
+    /// Where compilers put a program's data.
+    Data,
+    /// A program's own section, whose pointers to functions are like any others.
+    Custom,
+    Markers,
+    /// Code addresses whose meaning depends on the code staying as it is, or is unknown.
+    Pinning,
+}
+
+fn role(section: &Section) -> Role {
+    let is_any =
+        |prefixes: &[&str]| prefixes.iter().any(|prefix| section.name.starts_with(prefix.as_bytes()));
+    if is_any(&[".gcc_except_table", ".gnu.build.attributes"]) {
+        Role::Ignored
+    } else if !section.is_allocated() {
+        if is_any(&[".note.stapsdt", ".stack_sizes"]) { Role::Markers } else { Role::Pinning }
+    } else if is_any(&[
+        "__patchable_function_entries",
+        "__mcount_loc",
+        "__rseq_",
+        "xray_",
+        ".sframe",
+        "__sancov_pcs",
+        "sanmd_",
+        ".llvm_stackmaps",
+        ".llvm_faultmaps",
+    ]) {
+        Role::Pinning
+    } else if is_any(&[".rodata", ".data", ".lrodata", ".ldata", ".srodata", ".sdata"]) || is_text(section) {
+        Role::Data
+    } else {
+        Role::Custom
+    }
+}
+
+struct Finder<'p> {
+    program: &'p Program<'p>,
+    plan: &'p Plan,
+    found: References,
+}
+
+impl References {
+    pub fn find(program: &Program, plan: &Plan) -> Result<References> {
+        let mut finder = Finder { program, plan, found: References::default() };
+        let image = program.image;
+        for section in image.sections.iter().filter(|section| role(section) != Role::Ignored) {
+            if section.is_code() {
+                for island in program.islands_in(&section.range()) {
+                    finder.add_emitted(section, image.relocations_in(island))?;
+                }
+            } else {
+                finder.add_emitted(section, image.relocations_of(section))?;
+            }
+        }
+        finder.add_dynamic()?;
+        finder.add_unrelocated();
+        finder.found.offsets.sort_by_key(|offset| offset.site);
+        Ok(finder.found)
+    }
+}
+
+impl Finder<'_> {
+    fn is_code(&self, address: u64) -> bool {
+        self.program.image.section_at(address).is_some_and(Section::is_code)
+    }
+
+    fn names_code(&self, relocation: &Relocation) -> bool {
+        relocation.symbol.has_address()
+            && relocation.symbol.section.is_some_and(|index| self.program.image.sections[index].is_code())
+    }
+
+    fn add_emitted(
+        &mut self,
+        section: &Section,
+        relocations: impl Iterator<Item = Relocation>,
+    ) -> Result<()> {
+        let (arch, role) = (self.program.arch, role(section));
+        let mut relocations = relocations.peekable();
+        while let Some(relocation) = relocations.next() {
+            if section.is_allocated() && moving_section(self.program, self.plan, &relocation).is_some() {
+                return Err(cannot_follow());
+            }
+            let kind = arch.data_relocation(relocation.kind);
+            if !self.names_code(&relocation) || kind == DataRelocation::Inert {
+                continue;
+            }
+            let (site, target) = (relocation.site, relocation.target());
+            let stored = |size: u8, signed| {
+                let field =
+                    section.bytes.get(site.checked_sub(section.address)? as usize..)?.get(..size.into())?;
+                Some(integer(field, signed))
+            };
+            let subtrahend = relocations.next_if(|next| {
+                let is_pair = (kind, arch.data_relocation(next.kind))
+                    == (DataRelocation::Add(4), DataRelocation::Subtract(4));
+                is_pair && next.site == site && role == Role::Data
+            });
+            let offset = |base: u64| {
+                (stored(4, true) == Some(target.wrapping_sub(base))).then_some(Offset { site, base, target })
+            };
+            match (role, kind) {
+                (Role::Markers, DataRelocation::Absolute(8)) if stored(8, false) == Some(target) => {
+                    self.found.markers.push(Marker { section: section.index, offset: site, target });
+                }
+                (Role::Markers | Role::Pinning, _) => self.found.pins.push((target, Reason::AddressTable)),
+                (_, DataRelocation::Absolute(_))
+                    if relocation.symbol.is_function() && relocation.addend != 0 =>
+                {
+                    self.add_unknown(&relocation);
+                }
+                // Other contents are a PLT entry's address, or wait for a dynamic relocation.
+                (_, DataRelocation::Absolute(size)) if stored(size, false) == Some(target) => {
+                    self.add_pointer(site, site, size, target)
+                }
+                (_, DataRelocation::Absolute(_)) => {}
+                (Role::Data, DataRelocation::Relative(4))
+                    if !relocation.symbol.is_function() && offset(site).is_some() =>
+                {
+                    self.found.offsets.extend(offset(site));
+                }
+                (_, DataRelocation::Relative(_)) if relocation.symbol.is_function() => {
+                    self.found.strays.push(relocation.symbol.address)
+                }
+                _ => match subtrahend.and_then(|base| offset(base.target())) {
+                    Some(offset) => self.found.offsets.push(offset),
+                    None => [Some(relocation), subtrahend]
+                        .iter()
+                        .flatten()
+                        .for_each(|part| self.add_unknown(part)),
+                },
+            }
+        }
+        Ok(())
+    }
+
+    fn add_unknown(&mut self, relocation: &Relocation) {
+        self.found.pins.push((relocation.target(), Reason::InnerReference));
+        if relocation.symbol.is_function() {
+            self.found.pins.push((relocation.symbol.address, Reason::InnerReference));
+        }
+    }
+
+    /// Notes that the word at `site` will hold `target`, which is stored at `slot`.
+    fn add_pointer(&mut self, site: u64, slot: u64, size: u8, target: u64) {
+        if !self.is_code(target) {
+            return;
+        }
+        match self.program.image.section_at(site).map_or(Role::Custom, role) {
+            Role::Pinning => self.found.pins.push((target, Reason::AddressTable)),
+            role => self.found.pointers.push(Pointer {
+                site: slot,
+                target,
+                size,
+                may_be_label: role == Role::Data,
+            }),
+        }
+    }
+
+    fn add_dynamic(&mut self) -> Result<()> {
+        let image = self.program.image;
+        for (relocation, addend_slot) in image.dynamic_relocations()? {
+            let (site, target) = (relocation.site, relocation.target());
+            self.note_loader_site(site)?;
+            match self.program.arch.data_relocation(relocation.kind) {
+                DataRelocation::Rebased => {
+                    self.add_pointer(site, addend_slot, 8, target);
+                    if image.integer_at(site, 8, false) == Some(target) {
+                        self.add_pointer(site, site, 8, target);
+                    }
+                }
+                DataRelocation::Inert | DataRelocation::Absolute(_) if relocation.addend == 0 => {}
+                _ if self.names_code(&relocation) => self.add_unknown(&relocation),
+                _ => {}
+            }
+        }
+        for site in image.relr_sites() {
+            self.note_loader_site(site)?;
+            self.add_pointer(site, site, 8, image.integer_at(site, 8, false).unwrap_or(0));
+        }
+        Ok(())
+    }
+
+    /// What the loader writes to must stay where it is.
+    fn note_loader_site(&mut self, site: u64) -> Result<()> {
+        match self.program.image.section_at(site) {
+            Some(section) if self.plan.moves(section.index) => return Err(cannot_follow()),
+            Some(section) if section.is_code() => {
+                self.found.pins.push((site, Reason::UnsupportedInstruction))
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The words that the linker fills in itself.
+    fn add_unrelocated(&mut self) {
+        let image = self.program.image;
+        for (slot, _, target) in
+            image.dynamic_entries().filter(|(_, tag, _)| matches!(*tag, elf::DT_INIT | elf::DT_FINI))
+        {
+            self.add_pointer(slot, slot, 8, target);
+        }
+        if image.is_position_independent() {
+            return;
+        }
+        // A GOT slot may also hold an offset in thread-local storage, which follows a small control block.
+        let tls = image.segments.iter().filter(|segment| segment.kind == elf::PT_TLS);
+        let largest_offset =
+            tls.map(|tls| tls.memory_size.saturating_add(tls.alignment.max(16))).max().unwrap_or(0);
+        for section in [".got", ".got.plt"].into_iter().filter_map(|name| image.section_named(name)) {
+            for (slot, word) in (section.address..).step_by(8).zip(section.bytes.chunks_exact(8)) {
+                match integer(word, false) {
+                    value if value <= largest_offset => self.found.strays.push(value),
+                    value => self.add_pointer(slot, slot, 8, value),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,374 @@
+//! Joins fragments into functions, and decides what each reference to code means for them.
+
+mod tables;
+
+use std::ops::Range;
+
+use object::elf;
+use rayon::prelude::*;
+
+use super::data::References;
+use super::extents::is_text;
+use super::{Entry, EntryId, Function, Offset, Program, Reason, Scan};
+use crate::arch::{Flaw, Flow, Insn, Operand, Usage};
+
+/// What is known about an address that may be an entry.
+#[derive(Clone, Copy, Default)]
+struct Uses {
+    is_entered: bool,
+    is_address_taken: bool,
+    keeps_address: bool,
+    /// Whether the function's own code leads there.
+    is_reached_within: bool,
+}
+
+/// What is known about a fragment.
+#[derive(Default)]
+struct Notes {
+    start: Uses,
+    inner_entries: Vec<(u64, Uses)>,
+    labels: Vec<u64>,
+    offsets: Vec<Offset>,
+    markers: Vec<u64>,
+    pinned: Option<Reason>,
+    /// Whether it resumes its caller past the return address, as split stacks' `__morestack` does.
+    skips_in_caller: bool,
+}
+
+struct Grouper<'p> {
+    program: &'p Program<'p>,
+    /// A union-find forest over fragments. A root is its tree's lowest member.
+    parents: Vec<usize>,
+    notes: Vec<Notes>,
+}
+
+pub(super) fn functions(
+    program: &Program,
+    scans: &[Scan],
+    gaps: &[Scan],
+    data: &References,
+) -> Vec<Function> {
+    let count = scans.len();
+    let mut grouper = Grouper {
+        program,
+        parents: (0..count).collect(),
+        notes: (0..count).map(|_| Notes::default()).collect(),
+    };
+    grouper.add_symbols();
+    let targets: Vec<Vec<Option<usize>>> = scans
+        .par_iter()
+        .map(|scan| scan.transfers.iter().map(|insn| program.extents.index_at(insn.target)).collect())
+        .collect();
+    for (index, scan) in scans.iter().enumerate() {
+        grouper.join_bodies(index, scan, &targets[index]);
+    }
+    grouper.add_tables(scans, &data.offsets);
+    for (index, scan) in scans.iter().enumerate() {
+        grouper.add_fragment(index, scan, &targets[index]);
+    }
+    for (gap, scan) in program.extents.gaps.iter().zip(gaps) {
+        grouper.add_gap(gap, scan);
+    }
+    grouper.add_data(data);
+    grouper.finish()
+}
+
+impl Grouper<'_> {
+    fn root(&mut self, mut index: usize) -> usize {
+        while self.parents[index] != index {
+            self.parents[index] = self.parents[self.parents[index]];
+            index = self.parents[index];
+        }
+        index
+    }
+
+    fn join(&mut self, a: usize, b: usize) {
+        let (a, b) = (self.root(a), self.root(b));
+        self.parents[a.max(b)] = a.min(b);
+    }
+
+    fn are_joined(&mut self, a: usize, b: usize) -> bool {
+        self.root(a) == self.root(b)
+    }
+
+    fn range(&self, index: usize) -> &Range<u64> {
+        &self.program.fragments()[index].range
+    }
+
+    /// The fragment whose code holds `address`. Padding and marked data stay where they are.
+    fn code_at(&self, address: u64) -> Option<usize> {
+        let index =
+            self.program.extents.index_at(address).filter(|&index| self.range(index).contains(&address))?;
+        self.program.islands_in(&(address..address + 1)).next().is_none().then_some(index)
+    }
+
+    fn pin(&mut self, index: usize, reason: Reason) {
+        self.notes[index].pinned.get_or_insert(reason);
+    }
+
+    /// The uses of `address`, if it is the fragment's start or has a function symbol.
+    fn uses(&mut self, index: usize, address: u64) -> Option<&mut Uses> {
+        if address == self.range(index).start {
+            return Some(&mut self.notes[index].start);
+        }
+        let entries = &mut self.notes[index].inner_entries;
+        let position = entries.binary_search_by_key(&address, |entry| entry.0).ok()?;
+        Some(&mut entries[position].1)
+    }
+
+    fn add_inner_entry(&mut self, index: usize, address: u64) {
+        let entries = &mut self.notes[index].inner_entries;
+        if let Err(position) = entries.binary_search_by_key(&address, |entry| entry.0) {
+            entries.insert(position, (address, Uses { is_entered: true, ..Uses::default() }));
+        }
+    }
+
+    /// Notes a pointer to `address` from outside the function.
+    fn take_address(&mut self, address: u64, can_update: bool) {
+        let Some(index) = self.code_at(address) else { return };
+        match self.uses(index, address) {
+            Some(uses) => {
+                *uses = Uses {
+                    is_entered: true,
+                    is_address_taken: true,
+                    keeps_address: uses.keeps_address || !can_update,
+                    ..*uses
+                }
+            }
+            None => self.pin(index, Reason::InnerReference),
+        }
+    }
+
+    /// Whether a fragment is named as compilers name cold parts. This only ever resolves a doubt.
+    fn is_named_cold(&self, index: usize) -> bool {
+        let symbols = &self.program.image.symbols;
+        let first = self.program.function_symbols_in(self.range(index)).first();
+        first.is_none_or(|symbol| memchr::memmem::find(symbols.name(symbol), b".cold").is_some())
+    }
+
+    fn add_symbols(&mut self) {
+        let image = self.program.image;
+        for symbol in &self.program.extents.symbols {
+            let Some(index) = self.program.extents.index_at(symbol.address) else { continue };
+            self.notes[index].skips_in_caller |= image.symbols.name(symbol).starts_with(b"__morestack");
+            if symbol.address != self.range(index).start {
+                self.add_inner_entry(index, symbol.address);
+            } else if !symbol.is_local() {
+                self.notes[index].start.is_entered = true;
+            }
+        }
+        for symbol in &self.program.extents.foreign_symbols {
+            let Some(index) = self.code_at(symbol.address) else { continue };
+            if symbol.kind == elf::STT_OBJECT && symbol.size > 0 {
+                self.pin(index, Reason::DataInCode);
+            } else if self.uses(index, symbol.address).is_some() {
+                // It may mean the end of what comes before, as `__stop_x` does.
+                self.take_address(symbol.address, false);
+            }
+        }
+        for symbol in image.dynamic_symbols.iter().filter(|symbol| symbol.has_address()) {
+            self.take_address(symbol.address, symbol.is_function());
+        }
+        self.take_address(image.entry_point(), true);
+    }
+
+    fn join_bodies(&mut self, index: usize, scan: &Scan, targets: &[Option<usize>]) {
+        for (insn, &target) in scan.transfers.iter().zip(targets) {
+            if let Some(target) =
+                target.filter(|&target| insn.flow != Flow::Call && self.uses(target, insn.target).is_none())
+            {
+                self.join(index, target);
+            }
+        }
+        for &address in &scan.links {
+            match self.program.extents.index_at(address) {
+                Some(target) => self.join_at(index, target, address),
+                None => self.pin(index, Reason::UnsupportedInstruction),
+            }
+        }
+    }
+
+    fn join_at(&mut self, index: usize, target: usize, address: u64) {
+        self.join(index, target);
+        if let Some(uses) = self.uses(target, address) {
+            uses.is_reached_within = true;
+        }
+    }
+
+    fn add_fragment(&mut self, index: usize, scan: &Scan, targets: &[Option<usize>]) {
+        let fragment = &self.program.fragments()[index];
+        let flaw = scan.flaw.map(|flaw| {
+            if flaw == Flaw::Unsupported { Reason::UnsupportedInstruction } else { Reason::Undecodable }
+        });
+        let is_in_text = self.program.image.section_at(fragment.range.start).is_some_and(is_text);
+        if let Some(reason) = (!is_in_text).then_some(Reason::OutsideText).or(flaw).or(scan.pinned) {
+            self.pin(index, reason);
+        }
+        for (insn, &target) in scan.transfers.iter().zip(targets) {
+            if let Some(target) = target {
+                self.add_transfer(index, insn, target);
+            }
+        }
+        for operand in scan
+            .operands
+            .iter()
+            .filter(|operand| !scan.section_references.iter().any(|r| r.0 == operand.insn))
+        {
+            let has_all_halves = operand.anchor == 0 || fragment.range.contains(&operand.anchor);
+            self.add_operand(
+                Some(index),
+                operand,
+                scan.flaw.is_none() && has_all_halves && !operand.is_short,
+            );
+        }
+        if scan.falls_through {
+            // What runs into a function may also be a tag that callers read through its address.
+            self.take_address(fragment.padded_end, false);
+        }
+        self.add_doubts(scan);
+    }
+
+    fn add_transfer(&mut self, index: usize, insn: &Insn, target: usize) {
+        let is_own = self.are_joined(index, target);
+        let is_call = insn.flow == Flow::Call;
+        if self.notes[target].skips_in_caller {
+            self.pin(index, Reason::InnerCall);
+        }
+        let is_padding = !self.range(target).contains(&insn.target);
+        match self.uses(target, insn.target) {
+            Some(uses) if is_own && !is_call => uses.is_reached_within = true,
+            Some(uses) => uses.is_entered = true,
+            None if is_padding => self.pin(target, Reason::InnerReference),
+            None if is_call && is_own => self.pin(index, Reason::InnerCall),
+            None if is_call => self.add_inner_entry(target, insn.target),
+            None => {}
+        }
+    }
+
+    fn add_operand(&mut self, source: Option<usize>, operand: &Operand, can_update: bool) {
+        let Some(target) = self.code_at(operand.target) else { return };
+        let is_own = source.is_some_and(|source| self.are_joined(source, target));
+        if operand.usage == Usage::Access {
+            self.pin(target, Reason::DataInCode);
+        } else if !is_own || self.uses(target, operand.target).is_some() {
+            self.take_address(operand.target, can_update);
+        }
+    }
+
+    fn add_gap(&mut self, gap: &Range<u64>, scan: &Scan) {
+        for insn in &scan.transfers {
+            let Some(target) = self.program.extents.index_at(insn.target) else { continue };
+            match self.uses(target, insn.target) {
+                Some(uses) => uses.is_entered = true,
+                None => self.pin(target, Reason::InnerReference),
+            }
+        }
+        for operand in &scan.operands {
+            self.add_operand(None, operand, false);
+        }
+        for &address in &scan.links {
+            self.take_address(address, false);
+        }
+        // Data before an entry is read through the function's address; and a table may end there.
+        if self.program.image.section_at(gap.start).is_some_and(|section| section.range().contains(&gap.end))
+        {
+            self.take_address(gap.end, false);
+        }
+        self.add_doubts(scan);
+    }
+
+    fn add_doubts(&mut self, scan: &Scan) {
+        for &address in &scan.strays {
+            self.take_address(address, false);
+        }
+        for spot in &scan.blind_spots {
+            let fragments = self.program.fragments();
+            let first = fragments.partition_point(|fragment| fragment.range.end <= spot.start);
+            for index in (first..fragments.len()).take_while(|&index| fragments[index].range.start < spot.end)
+            {
+                self.pin(index, Reason::InnerReference);
+            }
+        }
+    }
+
+    fn add_data(&mut self, data: &References) {
+        for pointer in &data.pointers {
+            let Some(index) = self.code_at(pointer.target) else { continue };
+            let is_cold_start = self.notes[index].start.is_reached_within && self.is_named_cold(index);
+            if pointer.may_be_label && (self.uses(index, pointer.target).is_none() || is_cold_start) {
+                self.notes[index].labels.push(pointer.target);
+            } else {
+                self.take_address(pointer.target, true);
+            }
+        }
+        for marker in &data.markers {
+            if let Some(index) = self.code_at(marker.target) {
+                self.notes[index].markers.push(marker.target);
+            }
+        }
+        for &address in &data.strays {
+            self.take_address(address, false);
+        }
+        let fragments = self.program.fragments();
+        for &(address, reason) in &data.pins {
+            // Between functions, it is the end of one or the patchable no-ops before the next.
+            let after = fragments.partition_point(|fragment| fragment.range.start <= address);
+            let is_between = after == 0 || address >= fragments[after - 1].range.end;
+            for index in after.saturating_sub(1)..(after + usize::from(is_between)).min(fragments.len()) {
+                self.pin(index, reason);
+            }
+        }
+    }
+
+    fn finish(mut self) -> Vec<Function> {
+        let mut members: Vec<(usize, usize)> =
+            (0..self.parents.len()).map(|index| (self.root(index), index)).collect();
+        members.sort_unstable();
+        members
+            .par_chunk_by(|a, b| a.0 == b.0)
+            .map(|group| self.function(group.iter().map(|member| member.1)))
+            .collect()
+    }
+
+    fn function(&self, members: impl Iterator<Item = usize> + Clone) -> Function {
+        let is_entry = |index: &usize| {
+            self.notes[*index].start.is_entered || !self.notes[*index].start.is_reached_within
+        };
+        let has_entry = members.clone().any(|index| is_entry(&index));
+        let size = |index: &usize| self.range(*index).end - self.range(*index).start;
+        let main = members.clone().filter(|index| is_entry(index) || !has_entry).max_by_key(size);
+
+        let mut function = Function::default();
+        for index in members {
+            let (notes, range) = (&self.notes[index], self.range(index));
+            let start = (range.start, notes.start);
+            let entry = |&(address, uses): &(u64, Uses)| Entry {
+                id: EntryId::default(),
+                address,
+                symbol: self
+                    .program
+                    .function_symbols_in(&(address..address + 1))
+                    .first()
+                    .map(|symbol| symbol.index),
+                is_address_taken: uses.is_address_taken,
+                keeps_address: uses.keeps_address,
+            };
+            if Some(index) == main {
+                function.entries.insert(0, entry(&start));
+            } else if is_entry(&index) {
+                function.entries.push(entry(&start));
+            }
+            function.entries.extend(notes.inner_entries.iter().map(entry));
+            function.fragments.push(range.clone());
+            function.labels.extend(&notes.labels);
+            function.offsets.extend(&notes.offsets);
+            function.markers.extend(&notes.markers);
+            function.pinned = function.pinned.or(notes.pinned);
+        }
+        function.labels.sort_unstable();
+        function.labels.dedup();
+        function.markers.sort_unstable();
+        function.offsets.sort_by_key(|offset| offset.site);
+        function
+    }
+}

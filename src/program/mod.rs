@@ -1,0 +1,260 @@
+//! The image as functions, and every reference to their code.
+//!
+//! All code is decoded once here, because references within a section have no relocations. A fragment is one
+//! extent of code. Fragments that jump into each other's bodies form one function and share its fate, so a
+//! compiler's cold parts are found by their branches. Any other reference into a body pins the function.
+
+mod data;
+mod extents;
+mod group;
+mod reason;
+mod scan;
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use foldhash::HashMap;
+use rayon::prelude::*;
+
+pub use data::{Marker, Offset, Pointer};
+pub use extents::Fragment;
+pub use reason::Reason;
+pub use scan::Scan;
+
+use crate::arch::{Arch, Code, Flaw};
+use crate::elf::{Image, Plan, Symbol};
+use crate::unwind::Frames;
+use crate::{Error, Result};
+use extents::Extents;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FunctionId(pub u32);
+
+impl FunctionId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// Numbers all entries of all functions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct EntryId(pub u32);
+
+#[derive(Debug, Default)]
+pub struct Function {
+    /// By address.
+    pub fragments: Vec<Range<u64>>,
+    /// Where code from outside may enter. The first is the main one; the others are by address.
+    pub entries: Vec<Entry>,
+    /// Inner addresses that data holds: the targets of absolute jump tables and of computed `goto`.
+    pub labels: Vec<u64>,
+    /// Relocated entries of relative tables, by site. Each must belong to a recognised dispatch.
+    pub offsets: Vec<Offset>,
+    /// Instructions that a note names. They are kept even if they do nothing.
+    pub markers: Vec<u64>,
+    pub pinned: Option<Reason>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    pub id: EntryId,
+    pub address: u64,
+    /// Its symbol in `.symtab`, if it has one.
+    pub symbol: Option<u32>,
+    pub is_address_taken: bool,
+    /// Whether pointers go on naming the old address, because one of them cannot be updated or something is
+    /// read through them. Calls still go to the new one.
+    pub keeps_address: bool,
+}
+
+pub struct Program<'a> {
+    pub image: &'a Image<'a>,
+    pub arch: &'a dyn Arch,
+    pub frames: &'a Frames<'a>,
+    extents: Extents,
+    /// By the address of their first fragment.
+    pub functions: Vec<Function>,
+    /// By [`EntryId`].
+    pub entries: Vec<Entry>,
+    entry_ids: HashMap<u64, EntryId>,
+    /// What each fragment refers to.
+    pub scans: Vec<Scan>,
+    pub pointers: Vec<Pointer>,
+    pub markers: Vec<Marker>,
+    /// The instructions whose operand lies in a section that moves, and that section.
+    pub section_references: HashMap<u64, usize>,
+    /// The data addresses that code takes, in order.
+    pub anchors: Vec<u64>,
+    /// Functions after whose call some fragment ends, in order. Most of them never return.
+    final_callees: Vec<u64>,
+}
+
+impl Function {
+    pub fn address(&self) -> u64 {
+        self.entries[0].address
+    }
+
+    pub fn size(&self) -> u64 {
+        self.fragments.iter().map(|range| range.end - range.start).sum()
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        let after = self.fragments.partition_point(|range| range.start <= address);
+        after > 0 && self.fragments[after - 1].contains(&address)
+    }
+}
+
+impl<'a> Program<'a> {
+    pub fn new(
+        image: &'a Image<'a>,
+        arch: &'a dyn Arch,
+        frames: &'a Frames<'a>,
+        plan: &Plan,
+    ) -> Result<Self> {
+        let mut program = Program {
+            image,
+            arch,
+            frames,
+            extents: Extents::find(image, arch, frames),
+            functions: Vec::new(),
+            entries: Vec::new(),
+            entry_ids: HashMap::default(),
+            scans: Vec::new(),
+            pointers: Vec::new(),
+            markers: Vec::new(),
+            section_references: HashMap::default(),
+            anchors: Vec::new(),
+            final_callees: Vec::new(),
+        };
+        let scan_all = |ranges: Vec<Range<u64>>| -> Result<Vec<Scan>> {
+            ranges
+                .into_par_iter()
+                .map_init(Code::default, |code, range| Scan::new(&program, plan, range, code))
+                .collect()
+        };
+        let ((scans, gaps), data) = rayon::join(
+            || {
+                (
+                    scan_all(program.fragments().iter().map(|f| f.range.clone()).collect()),
+                    scan_all(program.extents.gaps.clone()),
+                )
+            },
+            || data::References::find(&program, plan),
+        );
+        let (scans, gaps, data) = (scans?, gaps?, data?);
+        if scans.iter().any(|scan| scan.flaw == Some(Flaw::MisplacedRelocations)) {
+            return Err(Error::Declined(
+                "the linker's relocations miss their instructions; link with lld and without --no-relax"
+                    .into(),
+            ));
+        }
+        if gaps.iter().any(|gap| !gap.section_references.is_empty()) {
+            return Err(scan::cannot_follow());
+        }
+
+        program.section_references =
+            scans.iter().flat_map(|scan| scan.section_references.iter().copied()).collect();
+        program.final_callees = sorted(scans.iter().filter_map(|scan| scan.final_callee).collect());
+        program.anchors = sorted(scans.iter().flat_map(|scan| scan.anchors.iter().copied()).collect());
+        program.functions = group::functions(&program, &scans, &gaps, &data);
+        for (id, function) in (0..).map(FunctionId).zip(&mut program.functions) {
+            for entry in &mut function.entries {
+                entry.id = EntryId(program.entries.len() as u32);
+                program.entries.push(*entry);
+            }
+            for range in &function.fragments {
+                let index = program.extents.index_at(range.start).expect("functions are made of fragments");
+                program.extents.fragments[index].function = id;
+            }
+        }
+        program.entry_ids = program.entries.iter().map(|entry| (entry.address, entry.id)).collect();
+        Ok(Program { scans, pointers: data.pointers, markers: data.markers, ..program })
+    }
+
+    /// By address.
+    pub fn fragments(&self) -> &[Fragment] {
+        &self.extents.fragments
+    }
+
+    /// The fragment that holds `address`, counting the padding after it.
+    pub fn fragment_at(&self, address: u64) -> Option<&Fragment> {
+        Some(&self.extents.fragments[self.extents.index_at(address)?])
+    }
+
+    pub fn function_at(&self, address: u64) -> Option<FunctionId> {
+        self.fragment_at(address)
+            .filter(|fragment| fragment.range.contains(&address))
+            .map(|fragment| fragment.function)
+    }
+
+    pub fn function(&self, id: FunctionId) -> &Function {
+        &self.functions[id.index()]
+    }
+
+    pub fn entry_at(&self, address: u64) -> Option<&Entry> {
+        Some(&self.entries[self.entry_ids.get(&address)?.0 as usize])
+    }
+
+    pub fn ids(&self) -> impl IndexedParallelIterator<Item = FunctionId> + use<> {
+        (0..self.functions.len() as u32).into_par_iter().map(FunctionId)
+    }
+
+    pub fn name(&self, id: FunctionId) -> Cow<'a, [u8]> {
+        self.entry_name(&self.function(id).entries[0])
+    }
+
+    pub fn entry_name(&self, &Entry { address, symbol, .. }: &Entry) -> Cow<'a, [u8]> {
+        let symbols = &self.image.symbols;
+        symbol.map_or_else(
+            || format!("function.{address:x}").into_bytes().into(),
+            |index| symbols.name(&symbols.get(index)).into(),
+        )
+    }
+
+    /// The function symbols that start in a range.
+    pub fn function_symbols_in(&self, range: &Range<u64>) -> &[Symbol] {
+        let rest = &self.extents.symbols
+            [self.extents.symbols.partition_point(|symbol| symbol.address < range.start)..];
+        &rest[..rest.iter().take_while(|symbol| symbol.address < range.end).count()]
+    }
+
+    /// The data that mapping symbols mark within a range of code.
+    pub fn islands_in(&self, range: &Range<u64>) -> impl Iterator<Item = Range<u64>> + use<'_> {
+        self.extents.islands_in(range.clone())
+    }
+
+    /// The parts of a range that are not marked as data.
+    pub fn code_in(&self, range: &Range<u64>) -> impl Iterator<Item = Range<u64>> + use<'_> {
+        self.extents.code_in(range.clone())
+    }
+
+    /// The size of the data object at `address` if a symbol gives one, and how far it can extend at most.
+    pub fn object_at(&self, address: u64) -> (Option<u64>, u64) {
+        self.extents.object_at(self.image, address)
+    }
+
+    pub fn seems_not_to_return(&self, callee: u64) -> bool {
+        self.final_callees.binary_search(&callee).is_ok()
+    }
+
+    /// Appends the instructions of a fragment or a gap.
+    pub fn decode(&self, range: &Range<u64>, code: &mut Code) {
+        let first = code.insns.len();
+        for part in self.code_in(range) {
+            self.arch.decode(self.image, part, code);
+        }
+        // A branch to the padding after a function goes on to whatever follows that.
+        let padded_end = self.fragment_at(range.start).map_or(range.end, |fragment| fragment.padded_end);
+        for insn in code.insns[first..].iter_mut().filter(|insn| insn.is_direct()) {
+            if (range.end..padded_end).contains(&insn.target) {
+                insn.target = padded_end;
+            }
+        }
+    }
+}
+
+fn sorted(mut addresses: Vec<u64>) -> Vec<u64> {
+    addresses.par_sort_unstable();
+    addresses.dedup();
+    addresses
+}

@@ -1,0 +1,135 @@
+//! What one fragment or gap refers to.
+
+use std::ops::Range;
+
+use super::{Program, Reason};
+use crate::arch::{Code, Flaw, Flow, Insn, Operand, Usage};
+use crate::elf::{Plan, Relocation};
+use crate::unwind::Handlers;
+use crate::{Error, Result};
+
+#[derive(Debug, Default)]
+pub struct Scan {
+    /// Direct calls, and the jumps and branches that leave it.
+    pub transfers: Vec<Insn>,
+    /// The operands that name code, or a section that moves.
+    pub operands: Vec<Operand>,
+    /// With a flaw, the decoding may be wrong: references pin or keep their targets, and are not patched.
+    pub flaw: Option<Flaw>,
+    pub(super) pinned: Option<Reason>,
+    pub(super) section_references: Vec<(u64, usize)>,
+    /// The data addresses that it takes.
+    pub(super) anchors: Vec<u64>,
+    pub(super) strays: Vec<u64>,
+    pub(super) blind_spots: Vec<Range<u64>>,
+    /// The landing pads and upper halves of addresses that it relies on in other fragments.
+    pub(super) links: Vec<u64>,
+    pub(super) jumps_indirectly: bool,
+    /// Whether its last instruction is an ordinary one, after which the next fragment runs.
+    pub(super) falls_through: bool,
+    pub(super) final_callee: Option<u64>,
+}
+
+pub(super) fn cannot_follow() -> Error {
+    Error::Declined(
+        "the program refers to its notes or unwind tables in a way that cannot follow them".into(),
+    )
+}
+
+/// The section that a relocation points into, if that section moves.
+pub(super) fn moving_section(program: &Program, plan: &Plan, relocation: &Relocation) -> Option<usize> {
+    let section =
+        &program.image.sections[relocation.symbol.section.filter(|&section| plan.moves(section))?];
+    (section.address..=section.range().end).contains(&relocation.symbol.address).then_some(section.index)
+}
+
+impl Scan {
+    pub(super) fn new(program: &Program, plan: &Plan, range: Range<u64>, code: &mut Code) -> Result<Scan> {
+        code.clear();
+        program.decode(&range, code);
+        let mut scan = Scan {
+            jumps_indirectly: code.insns.iter().any(|insn| insn.flow == Flow::IndirectJump),
+            ..Scan::default()
+        };
+        scan.note_ending(program, &range, code);
+        scan.note_section_references(program, plan, &range, code)?;
+        decode_overlapping(program, &range, code);
+
+        let leaves =
+            |insn: &&Insn| insn.flow == Flow::Call || (insn.is_direct() && !range.contains(&insn.target));
+        scan.transfers.extend(code.insns.iter().filter(leaves));
+        for operand in &code.operands {
+            if operand.anchor != 0 && !range.contains(&operand.anchor) {
+                scan.links.push(operand.anchor);
+            }
+            let is_code = program.image.section_at(operand.target).is_some_and(|section| section.is_code());
+            match operand.usage {
+                Usage::Page => {}
+                _ if is_code || scan.section_references.iter().any(|&(insn, _)| insn == operand.insn) => {
+                    scan.operands.push(*operand)
+                }
+                Usage::Whole | Usage::Low => scan.anchors.push(operand.target),
+                Usage::High | Usage::Access => {}
+            }
+        }
+        for fde in program.frames.fdes_in(&range).iter().filter(|fde| fde.lsda.is_some()) {
+            let handlers = Handlers::read(program.image, &[fde]);
+            scan.links.extend(handlers.iter().flat_map(Handlers::pads).filter(|pad| !range.contains(pad)));
+        }
+        scan.flaw = code.flaw;
+        scan.strays = std::mem::take(&mut code.strays);
+        scan.blind_spots = std::mem::take(&mut code.blind_spots);
+        Ok(scan)
+    }
+
+    fn note_ending(&mut self, program: &Program, range: &Range<u64>, code: &Code) {
+        let mut real = code.insns.iter().rev().filter(|insn| insn.flow != Flow::Nop).peekable();
+        let ends_in_data = program.islands_in(range).any(|island| island.end == range.end);
+        self.falls_through =
+            !ends_in_data && real.peek().is_none_or(|last| last.continues() && !last.may_not_return());
+        if self.falls_through && code.insns.iter().all(|insn| matches!(insn.flow, Flow::Next | Flow::Nop)) {
+            self.pinned = Some(Reason::Prefix);
+        }
+        self.final_callee = real
+            .find(|insn| insn.flow != Flow::Trap)
+            .filter(|insn| insn.flow == Flow::Call)
+            .map(|call| call.target);
+    }
+
+    /// The address alone cannot tell these: the end of one section is the start of the next.
+    fn note_section_references(
+        &mut self,
+        program: &Program,
+        plan: &Plan,
+        range: &Range<u64>,
+        code: &Code,
+    ) -> Result<()> {
+        for relocation in program.image.relocations_in(range.clone()) {
+            let Some(section) = moving_section(program, plan, &relocation) else { continue };
+            let bounds = program.image.sections[section].range();
+            let operand = code.operands.iter().find(|operand| {
+                operand.insn_range().contains(&relocation.site)
+                    && (bounds.start..=bounds.end).contains(&operand.target)
+            });
+            let upper = operand.filter(|_| code.flaw.is_none()).ok_or_else(cannot_follow)?.insn;
+            let halves =
+                code.operands.iter().filter(|operand| operand.insn == upper || operand.anchor == upper);
+            self.section_references.extend(halves.map(|operand| (operand.insn, section)));
+        }
+        Ok(())
+    }
+}
+
+/// A branch into the middle of an instruction shows that some code was misread, as happens after data. Reads
+/// on from each such target, far enough for the two readings to meet, so that no reference is missed.
+fn decode_overlapping(program: &Program, range: &Range<u64>, code: &mut Code) {
+    const WINDOW: u64 = 256;
+    let is_inner = |insn: &&Insn| insn.is_direct() && range.contains(&insn.target);
+    let targets = code.insns.iter().filter(is_inner).map(|insn| insn.target);
+    let misread: Vec<u64> = targets.filter(|&target| code.index_of(target).is_none()).collect();
+    for target in misread {
+        let flaw = code.flaw;
+        program.arch.decode(program.image, target..range.end.min(target + WINDOW), code);
+        code.flaw = flaw.max(Some(Flaw::Undecodable));
+    }
+}

@@ -1,0 +1,178 @@
+//! What a rewrite did, for people and for scripts.
+
+mod stats;
+
+use std::path::Path;
+use std::time::Instant;
+
+use serde::Serialize;
+
+pub use stats::Stats;
+
+use crate::layout::{Layout, Part};
+use crate::program::{FunctionId, Program, Reason};
+use crate::select::{Goal, Selection};
+use crate::{Error, Options, Result};
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    functions: Totals,
+    profile: Option<ProfileShare>,
+    stats: Option<Comparison>,
+    stages: Vec<Stage>,
+    /// In output order.
+    moved: Vec<Moved>,
+    /// The functions that should have moved, heaviest first.
+    left: Vec<Left>,
+}
+
+#[derive(Default, Serialize)]
+struct Totals {
+    total: usize,
+    moved: usize,
+    split: usize,
+    left: usize,
+    /// For calls that do not reach.
+    thunks: usize,
+}
+
+#[derive(Serialize)]
+struct ProfileShare {
+    weight: u64,
+    optimized_percent: f64,
+}
+
+#[derive(Serialize)]
+struct Comparison {
+    before: Stats,
+    after: Stats,
+}
+
+#[derive(Serialize)]
+struct Stage {
+    name: &'static str,
+    seconds: f64,
+}
+
+/// A function as the input has it.
+#[derive(Serialize)]
+struct Subject {
+    name: String,
+    address: u64,
+    size: u64,
+    weight: u64,
+}
+
+#[derive(Serialize)]
+struct Extent {
+    address: u64,
+    size: u64,
+}
+
+#[derive(Serialize)]
+struct Moved {
+    #[serde(flatten)]
+    subject: Subject,
+    hot: Extent,
+    cold: Option<Extent>,
+}
+
+#[derive(Serialize)]
+struct Left {
+    #[serde(flatten)]
+    subject: Subject,
+    reason: &'static str,
+    advice: &'static str,
+}
+
+impl Report {
+    /// Runs one stage of the pipeline, and notes how long it took.
+    pub fn stage<T>(&mut self, name: &'static str, run: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        let result = run();
+        self.stages.push(Stage { name, seconds: start.elapsed().as_secs_f64() });
+        result
+    }
+
+    /// Writes the report if one is wanted, and holds the rewrite to `require`.
+    pub fn conclude(
+        mut self,
+        program: &Program,
+        layout: &Layout,
+        goal: &Goal,
+        selection: &Selection,
+        options: &Options,
+    ) -> Result<()> {
+        if let Goal::Optimize(binding) = goal {
+            let moved = layout
+                .bodies
+                .iter()
+                .filter_map(|body| body.function)
+                .map(|id| goal.weight(id))
+                .fold(0, u64::saturating_add);
+            let others = selection
+                .left
+                .iter()
+                .map(|&(id, _)| goal.weight(id))
+                .fold(binding.lost_weight, u64::saturating_add);
+            let optimized_percent = 100.0 * moved as f64 / (moved as f64 + others as f64).max(1.0);
+            self.profile = Some(ProfileShare { weight: moved.saturating_add(others), optimized_percent });
+        }
+        if let Some(path) = &options.report {
+            self.add_functions(program, layout, &selection.left, |id| goal.weight(id));
+            let after = layout
+                .bodies
+                .iter()
+                .map(|body| Stats::of_transfers(program, layout, body))
+                .fold(selection.after, Stats::plus);
+            self.stats = self.profile.as_ref().map(|_| Comparison { before: selection.before, after });
+            self.write(path)?;
+        }
+        match (options.require, self.profile) {
+            (Some(required), Some(ProfileShare { optimized_percent, .. }))
+                if optimized_percent < required =>
+            {
+                Err(Error::Rejected(format!(
+                    "{optimized_percent:.2}% of the profile's weight was optimized, and {required}% is required; the report says what was left"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn add_functions(
+        &mut self,
+        program: &Program,
+        layout: &Layout,
+        left: &[(FunctionId, Reason)],
+        weight: impl Fn(FunctionId) -> u64,
+    ) {
+        let subject = |id| {
+            let (name, function) =
+                (String::from_utf8_lossy(&program.name(id)).into_owned(), program.function(id));
+            Subject { name, address: function.address(), size: function.size(), weight: weight(id) }
+        };
+        let extent = |part: &Part| Extent { address: part.address, size: part.size() };
+        self.moved.extend(layout.bodies.iter().filter_map(|body| {
+            let cold = Some(extent(&body.cold)).filter(|cold| cold.size > 0);
+            Some(Moved { subject: subject(body.function?), hot: extent(&body.hot), cold })
+        }));
+        self.left.extend(left.iter().map(|&(id, reason)| {
+            let (reason, advice) = reason.describe();
+            Left { subject: subject(id), reason, advice }
+        }));
+        self.left.sort_by_key(|left| std::cmp::Reverse(left.subject.weight));
+        self.functions = Totals {
+            total: program.functions.len(),
+            moved: self.moved.len(),
+            split: self.moved.iter().filter(|moved| moved.cold.is_some()).count(),
+            left: left.len(),
+            thunks: layout.thunk_count,
+        };
+    }
+
+    fn write(&self, path: &Path) -> Result<()> {
+        let json = serde_json::to_vec_pretty(self).map_err(|error| Error::Internal(error.to_string()))?;
+        std::fs::write(path, json).map_err(Error::io(path))
+    }
+}

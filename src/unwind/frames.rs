@@ -1,0 +1,193 @@
+//! An index of `.eh_frame`: its records, and where their pointers lie, so that they can be copied.
+
+use std::ops::Range;
+
+use gimli::{DwEhPe, EhFrame, UnwindSection};
+
+use super::cfi::{Row, State};
+use super::pointer::{self, Cursor, Slice};
+use crate::arch::Facts;
+use crate::elf::Image;
+use crate::{Error, Result};
+
+pub struct Frames<'a> {
+    pub(super) section: EhFrame<Slice<'a>>,
+    pub(super) bytes: &'a [u8],
+    pub(super) address: u64,
+    pub(super) cies: Vec<Cie<'a>>,
+    /// By address.
+    pub fdes: Vec<Fde>,
+}
+
+pub(super) struct Cie<'a> {
+    /// Its bytes in the section.
+    pub record: Range<usize>,
+    pub augmentation: &'a [u8],
+    pub address_encoding: DwEhPe,
+    pub lsda_encoding: Option<DwEhPe>,
+    pub personality: Option<Personality>,
+    /// Absent if new FDEs cannot use it.
+    pub prelude: Option<Prelude>,
+}
+
+/// What a CIE sets up for the programs of its FDEs.
+pub(super) struct Prelude {
+    pub code_factor: u64,
+    pub data_factor: i64,
+    return_register: gimli::Register,
+    pub state: State,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Personality {
+    /// The pointer's offset in the record.
+    pub field: usize,
+    pub encoding: DwEhPe,
+    pub target: u64,
+}
+
+pub struct Fde {
+    pub range: Range<u64>,
+    pub lsda: Option<u64>,
+    pub(super) record: Range<usize>,
+    /// The offset in the record of the augmentation data, which starts with the LSDA pointer.
+    pub(super) lsda_field: usize,
+    pub(super) cie: usize,
+}
+
+/// The length and the CIE pointer that start each record.
+pub(super) const RECORD_HEADER: usize = 8;
+
+impl<'a> Frames<'a> {
+    pub fn parse(image: &Image<'a>, facts: &Facts) -> Result<Self> {
+        let input = image.section_named(".eh_frame").filter(|section| section.is_allocated());
+        let (bytes, address) = input.map_or((&[][..], 0), |section| (section.bytes, section.address));
+        let mut section = EhFrame::new(bytes, gimli::LittleEndian);
+        section.set_vendor(facts.dwarf_vendor);
+        let mut frames = Frames { section, bytes, address, cies: Vec::new(), fdes: Vec::new() };
+        let mut offset = 0;
+        while offset + 4 <= bytes.len() {
+            offset = frames.parse_record(image, facts, offset).ok_or_else(|| {
+                Error::Declined(format!("the record at offset {offset:#x} of .eh_frame is not understood"))
+            })?;
+        }
+        frames.fdes.sort_by_key(|fde| fde.range.start);
+        Ok(frames)
+    }
+
+    /// Returns the offset of the next record.
+    fn parse_record(&mut self, image: &Image<'a>, facts: &Facts, offset: usize) -> Option<usize> {
+        let start = self.address + offset as u64;
+        let mut cursor = Cursor::at(image, start);
+        let record = offset..offset + 4 + cursor.value(gimli::DW_EH_PE_udata4)? as usize;
+        self.bytes.get(record.clone())?;
+        if record.len() == 4 {
+            return Some(record.end);
+        }
+        let cie_distance = cursor.value(gimli::DW_EH_PE_udata4)? as usize;
+        if cie_distance == 0 {
+            let mut cie = Cie::parse(&mut cursor, record.clone(), start)?;
+            let encodings =
+                [Some(cie.address_encoding), cie.lsda_encoding, cie.personality.map(|p| p.encoding)];
+            encodings
+                .into_iter()
+                .flatten()
+                .all(|encoding| pointer::is_movable(encoding, image))
+                .then_some(())?;
+            cie.prelude = self.parse_prelude(offset, facts);
+            self.cies.push(cie);
+        } else {
+            let cie_offset = (offset + 4).checked_sub(cie_distance)?;
+            let index = self.cies.binary_search_by_key(&cie_offset, |cie| cie.record.start).ok()?;
+            let cie = &self.cies[index];
+            let first = cursor.pointer(cie.address_encoding)?;
+            let range = first..first.checked_add(cursor.value(cie.address_encoding)?)?;
+            if !cie.augmentation.is_empty() {
+                cursor.unsigned()?;
+            }
+            let lsda_field = (cursor.address() - start) as usize;
+            let lsda = cie.lsda_encoding.map_or(Some(0), |encoding| cursor.pointer(encoding))?;
+            if !range.is_empty() {
+                let lsda = Some(lsda).filter(|&lsda| lsda != 0);
+                self.fdes.push(Fde { range, lsda, record: record.clone(), lsda_field, cie: index });
+            }
+        }
+        (cursor.address() - start <= record.len() as u64).then_some(record.end)
+    }
+
+    fn parse_prelude(&self, offset: usize, facts: &Facts) -> Option<Prelude> {
+        let cie = self.section.cie_from_offset(&self.bases(), offset.into()).ok()?;
+        let can_advance = facts.instruction_alignment.is_multiple_of(cie.code_alignment_factor());
+        Some(Prelude {
+            code_factor: cie.code_alignment_factor(),
+            data_factor: cie.data_alignment_factor(),
+            return_register: cie.return_address_register(),
+            state: State::initial(self, &cie).filter(|_| can_advance && !cie.is_signal_trampoline())?,
+        })
+    }
+
+    pub(super) fn bases(&self) -> gimli::BaseAddresses {
+        gimli::BaseAddresses::default().set_eh_frame(self.address)
+    }
+
+    /// The FDEs that start in a range.
+    pub fn fdes_in(&self, range: &Range<u64>) -> &[Fde] {
+        let rest = &self.fdes[self.fdes.partition_point(|fde| fde.range.start < range.start)..];
+        &rest[..rest.iter().take_while(|fde| fde.range.start < range.end).count()]
+    }
+}
+
+impl<'a> Cie<'a> {
+    fn parse(cursor: &mut Cursor<'a>, record: Range<usize>, start: u64) -> Option<Self> {
+        let version = cursor.byte().filter(|version| matches!(version, 1 | 3))?;
+        let augmentation = cursor.string()?;
+        cursor.unsigned()?;
+        cursor.signed()?;
+        if version == 1 {
+            cursor.skip(1)?
+        } else {
+            cursor.unsigned().map(drop)?
+        }
+        let address_encoding = gimli::DW_EH_PE_absptr;
+        let mut cie = Cie {
+            record,
+            augmentation,
+            address_encoding,
+            lsda_encoding: None,
+            personality: None,
+            prelude: None,
+        };
+        for (index, letter) in augmentation.iter().enumerate() {
+            match (index, letter) {
+                (0, b'z') => cursor.unsigned().map(drop)?,
+                (1.., b'R') => cie.address_encoding = DwEhPe(cursor.byte()?),
+                (1.., b'L') => {
+                    cie.lsda_encoding = Some(DwEhPe(cursor.byte()?)).filter(|encoding| !encoding.is_absent())
+                }
+                (1.., b'P') => {
+                    let encoding = DwEhPe(cursor.byte()?);
+                    let field = (cursor.address() - start) as usize;
+                    cie.personality =
+                        Some(Personality { field, encoding, target: cursor.pointer(encoding)? });
+                }
+                (1.., b'S' | b'B' | b'G') => {}
+                _ => return None,
+            }
+        }
+        Some(cie)
+    }
+
+    /// Whether code described under this CIE can be described under `other` instead.
+    pub fn can_yield_to(&self, other: &Cie, has_handlers: bool) -> bool {
+        let traits = |cie: &Cie| {
+            let prelude = cie.prelude.as_ref()?;
+            let personality = cie.personality.filter(|_| has_handlers).map(|personality| personality.target);
+            Some((prelude.data_factor, prelude.return_register, personality))
+        };
+        traits(self).is_some() && traits(self) == traits(other)
+    }
+
+    pub fn has_entry_cfa(&self, row: &Row) -> bool {
+        self.prelude.as_ref().is_some_and(|prelude| prelude.state.cfa == row.state.cfa)
+    }
+}

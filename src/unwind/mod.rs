@@ -1,0 +1,62 @@
+//! Unwind tables and exception tables: read for the functions that move, and written afresh for each part.
+
+mod cfi;
+mod frames;
+mod lsda;
+mod pointer;
+mod write;
+
+use std::ops::Range;
+
+pub use cfi::Rows;
+pub use frames::{Fde, Frames};
+pub use lsda::Handlers;
+pub use write::Tables;
+
+use crate::elf::Image;
+use crate::program::Reason;
+
+/// How one function unwinds, by input address.
+pub struct Unwind {
+    /// The CIE that its new FDEs use.
+    cie: usize,
+    pub rows: Rows,
+    pub handlers: Option<Handlers>,
+}
+
+impl Unwind {
+    /// `None` for a function that has no unwind information at all.
+    pub fn read(image: &Image, frames: &Frames, fragments: &[Range<u64>]) -> Result<Option<Unwind>, Reason> {
+        let mut fdes: Vec<&Fde> = fragments.iter().flat_map(|range| frames.fdes_in(range)).collect();
+        // Folding identical code can leave several for one function.
+        fdes.dedup_by(|next, kept| next.range == kept.range);
+        let Some(model) = fdes.iter().find(|fde| fde.lsda.is_some()).or(fdes.first()) else {
+            return Ok(None);
+        };
+        let agrees =
+            |fde: &&Fde| frames.cies[fde.cie].can_yield_to(&frames.cies[model.cie], fde.lsda.is_some());
+        if !fdes.iter().all(agrees) || fdes.windows(2).any(|pair| pair[0].range.end > pair[1].range.start) {
+            return Err(Reason::UnwindTable);
+        }
+        let rows = Rows::read(frames, &fdes).map_err(|_| Reason::UnwindTable)?;
+        let handlers =
+            model.lsda.map(|_| Handlers::read(image, &fdes).ok_or(Reason::ExceptionTable)).transpose()?;
+        Ok(Some(Unwind { cie: model.cie, rows, handlers }))
+    }
+
+    /// For code that hotlink makes up, which runs between a call and the callee's first instruction. All of it
+    /// has address 0 as its origin.
+    pub fn frameless(frames: &Frames) -> Option<Unwind> {
+        frames.cies.iter().enumerate().filter(|(_, cie)| cie.personality.is_none()).find_map(
+            |(index, cie)| {
+                let rows = Rows::uniform(0..1, &cie.prelude.as_ref()?.state)?;
+                Some(Unwind { cie: index, rows, handlers: None })
+            },
+        )
+    }
+
+    /// Whether the stack is as it is at a function's entry.
+    pub fn has_no_frame_at(&self, frames: &Frames, address: u64) -> bool {
+        self.rows.at(address).is_some_and(|row| frames.cies[self.cie].has_entry_cfa(row))
+    }
+}
