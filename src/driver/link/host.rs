@@ -111,8 +111,7 @@ impl Host {
         // A file with symbol versions and no soname takes the output's name for its base version.
         // Only a soname overrides that, so lend it one.
         drop(image);
-        let name = if self.flavor == Flavor::Mold { line.output.file_name() } else { None };
-        arguments.extend(["-soname".into(), name.unwrap_or(line.output.as_os_str()).into()]);
+        arguments.extend(["-soname".into(), line.output.clone().into()]);
         self.capture(line, &arguments, Messages::OnlyOnFailure)?.map(Image::without_soname).transpose()
     }
 
