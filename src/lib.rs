@@ -24,6 +24,7 @@ pub use options::{BlockOrder, BuildId, FunctionOrder, HostOptions, Options};
 
 use elf::{Image, Plan};
 use layout::{Addresses, Layout};
+use profile::Binding;
 use program::Program;
 use report::Report;
 use select::Goal;
@@ -49,9 +50,10 @@ pub fn rewrite(image: &[u8], options: &Options) -> Result<Output> {
 fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let mut report = Report::default();
     let mut warnings = Vec::new();
-    let profile = report.stage("read profiles", || profile::load(&options.profile))?;
-
-    let image = report.stage("read image", || Image::parse(bytes))?;
+    let image = report.stage("read image", || Image::parse(bytes));
+    // A bad profile is an error even if the image is declined.
+    let (profile, names) = report.stage("read profiles", || profile::load(options, image.as_ref().ok()))?;
+    let image = image?;
     let arch = arch::for_image(&image)?;
     image.check_rewritable()?;
     let plan = Plan::new(&image, &options.host, false)?;
@@ -61,9 +63,10 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let goal = match options.shuffle {
         Some(seed) => Goal::Shuffle(seed),
         None if options.profile.is_empty() => Goal::Copy,
-        None => Goal::Optimize(report.stage("match profile", || profile::bind(&profile, &program))),
+        None => {
+            Goal::Optimize(report.stage("match profile", || Binding::new(profile, names, &program)).into())
+        }
     };
-    drop(profile);
     let mut selection = report.stage("lift and arrange blocks", || select::select(&program, &goal, options));
     let bodies = std::mem::take(&mut selection.bodies);
     let bodies = report.stage("order functions", || match goal {
@@ -79,12 +82,16 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
             options.align_functions_max_bytes,
         )
     })?;
-    let output = report.stage("emit", || emit::emit(&program, &plan, &options.host, &mut layout))?;
+    let output = report.stage("emit", || emit::emit(&program, &plan, options, &mut layout))?;
 
     let keeps_debug_info = !options.host.strip_all && !options.host.strip_debug;
     if keeps_debug_info && image.section_named(".debug_info").is_some() && !layout.bodies.is_empty() {
         warnings.push("debug information is stale for the functions that moved".into());
     }
+    if let Goal::Optimize(binding) = &goal {
+        warnings.extend(binding.fit(selection.staleness).warning());
+    }
     report.conclude(&program, &layout, &goal, &selection, options)?;
-    Ok(Output { image: output, warnings, dependencies: options.profile.clone() })
+    let dependencies = options.profile.iter().chain(&options.profiled_binary).cloned().collect();
+    Ok(Output { image: output, warnings, dependencies })
 }

@@ -13,6 +13,14 @@ pub struct Options {
     #[arg(long, value_name = "PATH")]
     pub profile: Vec<PathBuf>,
 
+    /// The file that address-based samples came from, when it is not where perf.data says
+    #[arg(long, value_name = "FILE")]
+    pub profiled_binary: Option<PathBuf>,
+
+    /// Add BOLT's address translation note, so that the optimized program can itself be profiled
+    #[arg(long)]
+    pub bat: bool,
+
     /// Make the output count its own branches into this folder
     #[arg(long, value_name = "DIR", conflicts_with_all = ["profile", "shuffle"])]
     pub instrument: Option<PathBuf>,

@@ -4,14 +4,14 @@ use rayon::prelude::*;
 
 use crate::layout::{self, Arrangement, Body};
 use crate::lift::lift;
-use crate::profile::{self, Binding};
+use crate::profile::{Binding, Staleness};
 use crate::program::{FunctionId, Program, Reason};
 use crate::report::Stats;
 use crate::{Options, passes};
 
 /// What a rewrite is for.
-pub enum Goal {
-    Optimize(Binding),
+pub enum Goal<'a> {
+    Optimize(Box<Binding<'a>>),
     Shuffle(u64),
     /// Nothing moves.
     Copy,
@@ -25,12 +25,13 @@ pub struct Selection {
     pub before: Stats,
     /// Without the direct transfers, whose forms are not final yet.
     pub after: Stats,
+    pub staleness: Staleness,
 }
 
-impl Goal {
+impl Goal<'_> {
     pub fn weight(&self, id: FunctionId) -> u64 {
         match self {
-            Goal::Optimize(binding) => binding.counts[id.index()].weight(),
+            Goal::Optimize(binding) => binding.weight_of(id),
             Goal::Shuffle(_) | Goal::Copy => 0,
         }
     }
@@ -49,7 +50,8 @@ pub fn select(program: &Program, goal: &Goal, options: &Options) -> Selection {
     let mut selection = Selection::default();
     for (id, outcome) in outcomes {
         match outcome {
-            Ok((body, before, after)) => {
+            Ok((body, before, after, staleness)) => {
+                selection.staleness = selection.staleness + staleness;
                 selection.bodies.push(body);
                 selection.before = selection.before.plus(before);
                 selection.after = selection.after.plus(after);
@@ -65,14 +67,14 @@ fn build(
     goal: &Goal,
     options: &Options,
     id: FunctionId,
-) -> Result<(Body, Stats, Stats), Reason> {
+) -> Result<(Body, Stats, Stats, Staleness), Reason> {
     if is_skipped(program, options, id) {
         return Err(Reason::Skipped);
     }
     let mut graph = lift(program, id)?;
-    let count = match goal {
-        Goal::Optimize(binding) => profile::annotate(program, &mut graph, &binding.counts[id.index()]),
-        Goal::Shuffle(_) | Goal::Copy => 0,
+    let (count, staleness) = match goal {
+        Goal::Optimize(binding) => binding.annotate(program, &mut graph),
+        Goal::Shuffle(_) | Goal::Copy => Default::default(),
     };
     let before = Stats::of_input(program, &graph);
     passes::thread_jumps(&mut graph);
@@ -81,7 +83,7 @@ fn build(
         Goal::Optimize(_) | Goal::Copy => Arrangement::by_profile(program, &graph, options),
     };
     let after = Stats::of_blocks(&graph);
-    Ok((Body { count, ..layout::lower(program, graph, &arrangement)? }, before, after))
+    Ok((Body { count, ..layout::lower(program, graph, &arrangement)? }, before, after, staleness))
 }
 
 fn is_skipped(program: &Program, options: &Options, id: FunctionId) -> bool {

@@ -6,7 +6,9 @@
 
 mod aarch64;
 mod code;
+mod disassembler;
 mod effects;
+mod fingerprint;
 mod riscv;
 mod x86_64;
 
@@ -15,7 +17,10 @@ use std::ops::Range;
 use object::elf;
 
 pub use code::{Code, Flaw, Flow, Insn, Operand, Usage};
+pub use disassembler::disassembler;
 pub use effects::{Effects, Memory, Op, Register, Registers, Width};
+pub use fingerprint::Fingerprint;
+use fingerprint::Forms;
 
 use crate::elf::Image;
 use crate::{Error, Result};
@@ -151,6 +156,9 @@ pub trait Arch: Sync {
 
     /// The first instruction of `bytes`, and what it does to registers.
     fn describe(&self, bytes: &[u8], address: u64) -> (Insn, Effects);
+
+    /// The first instruction of `bytes`, as a stale profile would know it. It needs no relocations.
+    fn fingerprint(&self, bytes: &[u8], address: u64) -> (Insn, Fingerprint);
 
     fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation;
 

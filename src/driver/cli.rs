@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{BuiltInLld, bisect, linker_dir, manual, rewrite};
+use super::{BuiltInLld, bisect, linker_dir, manual, profile, rewrite};
 
 const ON_A_LINK_LINE: &str = r#"On a link line, and in HOTLINK_FLAGS, each option --NAME of `hotlink rewrite` is --hotlink-NAME:
 
@@ -30,6 +30,9 @@ enum Command {
     LinkerDir,
     /// Optimize or instrument a file that was linked with -q
     Rewrite(Box<rewrite::Arguments>),
+    /// Merge, convert and look at profiles
+    #[command(subcommand)]
+    Profile(profile::Command),
     /// Find the function whose rewrite makes a test fail
     Bisect(Box<bisect::Arguments>),
     #[command(hide = true)]
@@ -45,6 +48,7 @@ pub fn run(arguments: Vec<OsString>, built_in: Option<BuiltInLld>) -> Result<Exi
         Command::Bisect(arguments) => bisect::run(&arguments)?,
         Command::Manual(arguments) => manual::run(&arguments, command)?,
         Command::Rewrite(arguments) => rewrite::run(&arguments)?,
+        Command::Profile(command) => profile::run(&command)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -8,6 +8,7 @@ mod library;
 mod link;
 mod linker_dir;
 mod manual;
+mod profile;
 mod rewrite;
 
 use std::ffi::{OsStr, OsString};

@@ -11,17 +11,18 @@ pub use map::{FunctionMap, Span};
 
 use crate::elf::{Access, Plan, Writer};
 use crate::layout::{Layout, Target};
+use crate::profile::bat;
 use crate::program::Program;
 use crate::unwind::Tables;
-use crate::{Error, HostOptions, Result};
+use crate::{Error, Options, Result};
 
 pub const CODE_SECTION: &str = ".text.hotlink";
 
 /// Unwind tables, and x86-64 code, hold signed 32-bit distances.
 const LARGEST_SPAN: u64 = 1 << 31;
 
-pub fn emit(program: &Program, plan: &Plan, host: &HostOptions, layout: &mut Layout) -> Result<Vec<u8>> {
-    let mut writer = Writer::new(program.image, plan, host);
+pub fn emit(program: &Program, plan: &Plan, options: &Options, layout: &mut Layout) -> Result<Vec<u8>> {
+    let mut writer = Writer::new(program.image, plan, &options.host);
     // The code names tables that follow it, so it is filled in last.
     writer.append(
         Access::Execute,
@@ -47,6 +48,9 @@ pub fn emit(program: &Program, plan: &Plan, host: &HostOptions, layout: &mut Lay
 
     code::write(program, layout, &mut writer)?;
     references::patch(program, layout, &mut writer)?;
+    if options.bat {
+        writer.set_unloaded(bat::section(program, layout));
+    }
     Ok(writer.finish(&symbols::edits(program, layout)))
 }
 

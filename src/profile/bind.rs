@@ -1,102 +1,99 @@
-//! Ties a profile's names and offsets to the addresses of one program.
+//! Ties a profile's functions to those of the program that is being linked.
 
 use foldhash::HashMap;
-use object::elf;
+use serde::Serialize;
 
-use super::model::{Location, Profile};
-use crate::elf::Symbol;
-use crate::program::Program;
+use super::model::{Profile, total};
+use super::names::Names;
+use super::{Staleness, stale};
+use crate::program::{FunctionId, Program};
 
-/// A branch or a call between input addresses. 0 is outside the program.
-#[derive(Clone, Copy, Debug)]
-pub struct Record {
-    pub from: u64,
-    pub to: u64,
-    pub count: u64,
+pub struct Binding<'a> {
+    pub(super) profile: Profile,
+    pub(super) names: Names<'a>,
+    /// By function of the profile.
+    pub(super) weights: Vec<u64>,
+    /// For each function of the profile, its address in the program.
+    homes: Vec<Option<u64>>,
+    pub(super) shares: HashMap<FunctionId, Share>,
+    /// Of the functions that the program does not have.
+    pub homeless_weight: u64,
 }
 
-/// What a profile says about one function.
-#[derive(Clone, Debug, Default)]
-pub struct Counts {
-    /// The records that start in it.
-    pub outgoing: Vec<Record>,
-    /// The records that lead into it from other functions.
-    pub incoming: Vec<Record>,
+/// The part of a profile that is about one function of the program.
+#[derive(Default)]
+pub(super) struct Share {
+    /// The profile's functions: there may be several, for fragments, aliases and versions.
+    pub members: Vec<u32>,
+    /// The address and count of each call from another function.
+    pub arrivals: Vec<(u64, u64)>,
+    weight: u64,
 }
 
-pub struct Binding {
-    /// By function.
-    pub counts: Vec<Counts>,
-    /// The weight of what names no function of this program.
-    pub lost_weight: u64,
+/// How well a profile still describes the program, in shares of its weight.
+#[derive(Clone, Copy, Serialize)]
+pub struct Fit {
+    exact_percent: f64,
+    inferred_percent: f64,
+    lost_percent: f64,
 }
 
-impl Counts {
-    /// A measure of how much the function ran: the branches in it, and the calls to and from it.
-    pub fn weight(&self) -> u64 {
-        self.outgoing.iter().chain(&self.incoming).fold(0, |sum, record| sum.saturating_add(record.count))
-    }
-}
+impl<'a> Binding<'a> {
+    pub fn new(profile: Profile, names: Names<'a>, program: &Program) -> Self {
+        let weights = profile.weights();
+        let homes = stale::functions::find(&profile, &weights, &names, program.image, program.arch);
+        let owners: Vec<Option<FunctionId>> = homes.iter().map(|&home| program.function_at(home?)).collect();
+        let owner = |function: u32| owners.get(function as usize).copied().flatten();
 
-pub fn bind(profile: &Profile, program: &Program) -> Binding {
-    let names = Names::new(program);
-    let starts: Vec<Option<u64>> =
-        profile.functions.iter().map(|function| names.address_of(&function.name)).collect();
-    let mut binding = Binding { counts: vec![Counts::default(); program.functions.len()], lost_weight: 0 };
-    for branch in &profile.branches {
-        let address = |at: Location| Some((*starts.get(at.function as usize)?)? + u64::from(at.offset));
-        let (from, to) = (address(branch.from).unwrap_or(0), address(branch.to).unwrap_or(0));
-        let record = Record { from, to, count: branch.count };
-        let (source, target) = (program.function_at(from), program.function_at(to));
-        match source {
-            Some(id) => binding.counts[id.index()].outgoing.push(record),
-            None if branch.from != Location::OUTSIDE => {
-                binding.lost_weight = binding.lost_weight.saturating_add(branch.count)
-            }
-            None => {}
+        let mut shares: HashMap<FunctionId, Share> = HashMap::default();
+        let mut homeless_weight = 0;
+        for (number, &weight) in (0..).zip(&weights) {
+            let Some(share) = owner(number).map(|id| shares.entry(id).or_default()) else {
+                homeless_weight = total([homeless_weight, weight]);
+                continue;
+            };
+            share.members.push(number);
+            share.weight = total([share.weight, weight]);
         }
-        if let Some(id) = target.filter(|_| target != source) {
-            binding.counts[id.index()].incoming.push(record);
-        }
-    }
-    binding
-}
-
-/// The program's symbols, under the names that BOLT gives them.
-struct Names<'a> {
-    globals: HashMap<&'a [u8], u64>,
-    /// The locals of each name by address, data too, each with its source file.
-    locals: HashMap<&'a [u8], Vec<(Symbol, &'a [u8])>>,
-}
-
-impl<'a> Names<'a> {
-    fn new(program: &Program<'a>) -> Self {
-        let table = &program.image.symbols;
-        let mut names = Names { globals: HashMap::default(), locals: HashMap::default() };
-        let mut file: &[u8] = b"";
-        for symbol in table.iter().filter(|symbol| !table.is_temporary_label(symbol)) {
-            match symbol.kind {
-                elf::STT_FILE => file = table.name(&symbol),
-                _ if !symbol.has_address() => {}
-                _ if symbol.is_local() => {
-                    names.locals.entry(table.name(&symbol)).or_default().push((symbol, file))
-                }
-                _ => drop(names.globals.insert(table.name(&symbol), symbol.address)),
+        for call in
+            profile.branches.iter().filter(|call| owner(call.from.function) != owner(call.to.function))
+        {
+            if let Some(id) = owner(call.to.function) {
+                let address = homes[call.to.function as usize].map(|home| home + u64::from(call.to.offset));
+                shares.entry(id).or_default().arrivals.extend(address.map(|address| (address, call.count)));
             }
         }
-        names.locals.values_mut().for_each(|symbols| symbols.sort_by_key(|(symbol, _)| symbol.address));
-        names
+        Binding { profile, names, weights, homes, shares, homeless_weight }
     }
 
-    fn address_of(&self, name: &[u8]) -> Option<u64> {
-        self.globals.get(name).copied().or_else(|| {
-            let (rest, number) = name.split_at(memchr::memrchr(b'/', name)?);
-            let index = std::str::from_utf8(&number[1..]).ok()?.parse::<usize>().ok()?.checked_sub(1)?;
-            let (name, file) = memchr::memchr(b'/', rest)
-                .map_or((rest, None), |slash| (&rest[..slash], Some(&rest[slash + 1..])));
-            let mut locals =
-                self.locals.get(name)?.iter().filter(|local| file.is_none_or(|file| local.1 == file));
-            Some(locals.nth(index)?.0.address)
+    pub fn weight_of(&self, id: FunctionId) -> u64 {
+        self.shares.get(&id).map_or(0, |share| share.weight)
+    }
+
+    /// `staleness` is the sum of what annotation found.
+    pub fn fit(&self, staleness: Staleness) -> Fit {
+        let whole = self.weights.iter().map(|&weight| weight as f64).sum::<f64>().max(1.0);
+        let inferred_percent = 100.0 * (staleness.inferred as f64 / whole);
+        let lost_percent = 100.0 * (total([staleness.lost, self.homeless_weight]) as f64 / whole);
+        Fit {
+            exact_percent: (100.0 - inferred_percent - lost_percent).max(0.0),
+            inferred_percent,
+            lost_percent,
+        }
+    }
+
+    pub(super) fn home(&self, function: u32) -> Option<u64> {
+        self.homes.get(function as usize).copied().flatten()
+    }
+}
+
+impl Fit {
+    pub fn warning(&self) -> Option<String> {
+        let lost = self.lost_percent;
+        (lost > 50.0).then(|| {
+            format!(
+                "{lost:.0}% of the profile's weight matches no code of this program; record a new profile"
+            )
         })
     }
 }

@@ -1,24 +1,26 @@
-//! Profiles: one model, and readers and writers around it.
+//! Profiles: one model, readers and writers around it, and the way from its counts to a function's graph.
+//!
+//! ```text
+//! file ─▶ format ─▶ model ─▶ bind ─▶ annotate ─▶ counts on a graph
+//!           ▼         ▲       stale    infer
+//!         trace ─▶ symbolize
+//! ```
 
 mod annotate;
+pub mod bat;
+pub mod binary;
 mod bind;
 mod format;
+mod infer;
+mod load;
 pub mod model;
+pub mod names;
+pub mod sketch;
+mod stale;
+mod symbolize;
+mod trace;
 
-use std::path::{Path, PathBuf};
-
-pub use annotate::annotate;
-pub use bind::{Binding, bind};
-
-use crate::{Error, Result};
-use model::Profile;
-
-/// Reads profiles and sums them.
-pub fn load(paths: &[PathBuf]) -> Result<Profile> {
-    Ok(Profile::sum(paths.iter().map(|path| read(path)).collect::<Result<_>>()?))
-}
-
-fn read(path: &Path) -> Result<Profile> {
-    let bytes = std::fs::read(path).map_err(Error::io(path))?;
-    format::fdata::read(&bytes).map_err(|fault| fault.in_file(path))
-}
+pub use annotate::Staleness;
+pub use bind::{Binding, Fit};
+pub use format::Format;
+pub use load::{Loader, load};

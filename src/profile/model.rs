@@ -1,22 +1,31 @@
 //! The one in-memory form of a profile.
+//!
+//! Serialized, these types are the `.hlprof` format: a change to a field needs a new format version.
+
+use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 /// Counts keyed by function name and input offset. Merging two profiles is a sum.
 ///
 /// A profile from [`Profile::sum`] is canonical: every list is sorted and free of repeats, so the order in
 /// which profiles were merged leaves no trace.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Profile {
     pub functions: Vec<Function>,
     /// Jumps, fall-throughs and calls.
     pub branches: Vec<Branch>,
     /// Where a timer or an event counter found the program.
     pub samples: Vec<Sample>,
+    /// What was sampled, as `perf` names it.
+    pub events: BTreeSet<String>,
+    /// Whether a jump's source may be the start of its block, rather than the jump itself.
+    pub coarse_sources: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Function {
     /// The symbol as BOLT spells it, unescaped: `name`, or for a local `name/N` or `name/file/N`.
     pub name: Box<[u8]>,
@@ -25,17 +34,23 @@ pub struct Function {
 }
 
 /// What is needed to recognise a function's blocks after its source has changed.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Shape {
     /// Equal for functions whose instructions differ only in the addresses that they hold.
     pub hash: u64,
-    /// By offset.
+    /// In bytes; zero if unknown.
+    pub size: u32,
+    pub block_count: u32,
+    /// By offset. Some formats leave out the blocks that never ran.
     pub blocks: Vec<BlockShape>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct BlockShape {
+    /// BOLT's number for the block.
+    pub index: u32,
     pub offset: u32,
+    /// Zero if unknown.
     pub instructions: u32,
     /// Of the set of mnemonics.
     pub loose: u16,
@@ -46,7 +61,48 @@ pub struct BlockShape {
     pub successors: u8,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+impl Shape {
+    /// Whether an older shape's offsets still hold. BOLT's function hashes cannot be repeated, so for those
+    /// each block that is listed has to be in its place.
+    pub fn has_blocks_of(&self, old: &Shape) -> bool {
+        let is_in_place = |old: &BlockShape| {
+            let new = self.block_at(old.offset).map(|index| &self.blocks[index]);
+            new.is_some_and(|new| (new.offset, new.loose) == (old.offset, old.loose))
+        };
+        self.hash == old.hash
+            || (old.size == 0 && self.block_count == old.block_count && old.blocks.iter().all(is_in_place))
+    }
+
+    /// The last block that starts at or before `offset`, as an index into [`Shape::blocks`].
+    pub fn block_at(&self, offset: u32) -> Option<usize> {
+        self.blocks.partition_point(|block| block.offset <= offset).checked_sub(1)
+    }
+}
+
+impl BlockShape {
+    /// BOLT's 64-bit block hash, which has room for only the low half of the offset.
+    pub fn packed(&self) -> u64 {
+        u64::from(self.offset as u16)
+            | u64::from(self.loose) << 16
+            | u64::from(self.strict) << 32
+            | u64::from(self.predecessors) << 48
+            | u64::from(self.successors) << 56
+    }
+
+    pub fn unpacked(index: u32, hash: u64) -> BlockShape {
+        BlockShape {
+            index,
+            offset: u32::from(hash as u16),
+            instructions: 0,
+            loose: (hash >> 16) as u16,
+            strict: (hash >> 32) as u16,
+            predecessors: (hash >> 48) as u8,
+            successors: (hash >> 56) as u8,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Location {
     /// An index into [`Profile::functions`], or [`Location::OUTSIDE`]'s.
     pub function: u32,
@@ -58,7 +114,7 @@ impl Location {
     pub const OUTSIDE: Location = Location { function: u32::MAX, offset: 0 };
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Branch {
     pub from: Location,
     pub to: Location,
@@ -66,13 +122,67 @@ pub struct Branch {
     pub mispredicted: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sample {
     pub at: Location,
     pub count: u64,
 }
 
+impl Branch {
+    /// Whether this stays inside one function. A jump to a function's own start counts as a call.
+    pub fn is_local(&self) -> bool {
+        self.from.function == self.to.function && self.to.offset != 0
+    }
+}
+
 impl Profile {
+    pub fn is_empty(&self) -> bool {
+        self.branches.is_empty() && self.samples.is_empty()
+    }
+
+    /// The branches that leave a function's instructions. The profile must be canonical.
+    pub fn branches_from(&self, function: u32) -> &[Branch] {
+        run_of(&self.branches, function, |branch| branch.from.function)
+    }
+
+    /// The profile must be canonical.
+    pub fn samples_in(&self, function: u32) -> &[Sample] {
+        run_of(&self.samples, function, |sample| sample.at.function)
+    }
+
+    /// How much each function ran: the calls to it, the branches and calls in it, and its samples. BOLT also
+    /// lists the stubs that lead to other files, which weigh nothing.
+    pub fn weights(&self) -> Vec<u64> {
+        let weight = |((number, function), entries): ((u32, &Function), u64)| {
+            let branches = self.branches_from(number).iter().map(|branch| branch.count);
+            let samples = self.samples_in(number).iter().map(|sample| sample.count);
+            if function.name.ends_with(b"@PLT") { 0 } else { total(branches.chain(samples).chain([entries])) }
+        };
+        (0..).zip(&self.functions).zip(self.entry_counts()).map(weight).collect()
+    }
+
+    /// For each function, how often its start was reached.
+    pub fn entry_counts(&self) -> Vec<u64> {
+        let mut counts = vec![0u64; self.functions.len()];
+        for call in self.branches.iter().filter(|branch| branch.to.offset == 0) {
+            if let Some(count) = counts.get_mut(call.to.function as usize) {
+                *count = count.saturating_add(call.count);
+            }
+        }
+        counts
+    }
+
+    /// Multiplies every count, rounding up so that code that ran is not taken for code that did not.
+    pub fn scale(&mut self, weight: f64) {
+        let branches =
+            self.branches.iter_mut().flat_map(|branch| [&mut branch.count, &mut branch.mispredicted]);
+        for count in branches.chain(self.samples.iter_mut().map(|sample| &mut sample.count)) {
+            *count = count
+                .saturating_mul(weight as u64)
+                .saturating_add((*count as f64 * weight.fract()).ceil() as u64);
+        }
+    }
+
     /// Adds profiles, which need not be canonical themselves. Counts saturate.
     pub fn sum(parts: Vec<Profile>) -> Profile {
         let mut functions: Vec<&Function> = parts.iter().flat_map(|part| &part.functions).collect();
@@ -82,6 +192,8 @@ impl Profile {
 
         let mut sum = Profile { functions: functions.into_iter().cloned().collect(), ..Profile::default() };
         for part in &parts {
+            sum.events.extend(part.events.iter().cloned());
+            sum.coarse_sources |= part.coarse_sources;
             let renumbered: Vec<u32> = part.functions.iter().map(|function| numbers[function]).collect();
             let moved = |old: Location| match renumbered.get(old.function as usize) {
                 Some(&function) => Location { function, ..old },
@@ -116,4 +228,14 @@ impl Profile {
         });
         sum
     }
+}
+
+fn run_of<T>(sorted: &[T], function: u32, function_of: impl Fn(&T) -> u32) -> &[T] {
+    let rest = &sorted[sorted.partition_point(|item| function_of(item) < function)..];
+    &rest[..rest.partition_point(|item| function_of(item) == function)]
+}
+
+/// Adds counts without overflow.
+pub fn total(counts: impl IntoIterator<Item = u64>) -> u64 {
+    counts.into_iter().fold(0, u64::saturating_add)
 }

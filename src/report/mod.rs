@@ -10,6 +10,7 @@ use serde::Serialize;
 pub use stats::Stats;
 
 use crate::layout::{Layout, Part};
+use crate::profile::Fit;
 use crate::program::{FunctionId, Program, Reason};
 use crate::select::{Goal, Selection};
 use crate::{Error, Options, Result};
@@ -40,6 +41,8 @@ struct Totals {
 struct ProfileShare {
     weight: u64,
     optimized_percent: f64,
+    #[serde(flatten)]
+    fit: Fit,
 }
 
 #[derive(Serialize)]
@@ -114,9 +117,11 @@ impl Report {
                 .left
                 .iter()
                 .map(|&(id, _)| goal.weight(id))
-                .fold(binding.lost_weight, u64::saturating_add);
+                .fold(binding.homeless_weight, u64::saturating_add);
             let optimized_percent = 100.0 * moved as f64 / (moved as f64 + others as f64).max(1.0);
-            self.profile = Some(ProfileShare { weight: moved.saturating_add(others), optimized_percent });
+            let fit = binding.fit(selection.staleness);
+            self.profile =
+                Some(ProfileShare { weight: moved.saturating_add(others), optimized_percent, fit });
         }
         if let Some(path) = &options.report {
             self.add_functions(program, layout, &selection.left, |id| goal.weight(id));

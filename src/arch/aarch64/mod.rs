@@ -6,14 +6,15 @@
 mod decode;
 mod effects;
 mod encode;
+mod fingerprint;
 
 use std::ops::Range;
 
 use object::elf;
 
 use super::{
-    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Insn, Operand, Registers, Site,
-    Transfer,
+    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand,
+    Registers, Site, Transfer,
 };
 use crate::elf::{Image, integer};
 
@@ -89,6 +90,10 @@ impl Arch for AArch64 {
             );
         }
         (decode::classify(word(bytes), address), effects::of(word(bytes)))
+    }
+
+    fn fingerprint(&self, bytes: &[u8], address: u64) -> (Insn, Fingerprint) {
+        (decode::classify(word(bytes), address), fingerprint::of(word(bytes)))
     }
 
     fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation {

@@ -7,6 +7,7 @@
 mod decode;
 mod effects;
 mod encode;
+mod fingerprint;
 mod format;
 
 use std::ops::Range;
@@ -15,8 +16,8 @@ use object::LittleEndian as LE;
 use object::elf;
 
 use super::{
-    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Insn, Operand, Registers, Site,
-    Transfer,
+    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand,
+    Registers, Site, Transfer,
 };
 use crate::elf::Image;
 use crate::{Error, Result};
@@ -91,6 +92,10 @@ impl Arch for RiscV {
     fn describe(&self, bytes: &[u8], address: u64) -> (Insn, Effects) {
         let insn = decode::classify(bytes, address);
         (insn, effects::of(bytes, &insn))
+    }
+
+    fn fingerprint(&self, bytes: &[u8], address: u64) -> (Insn, Fingerprint) {
+        (decode::classify(bytes, address), fingerprint::of(bytes))
     }
 
     fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation {

@@ -5,14 +5,15 @@
 mod decode;
 mod effects;
 mod encode;
+mod fingerprint;
 
 use std::ops::Range;
 
 use object::elf;
 
 use super::{
-    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Insn, Operand, Registers, Site,
-    Transfer,
+    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand,
+    Registers, Site, Transfer,
 };
 use crate::elf::Image;
 
@@ -67,6 +68,10 @@ impl Arch for X86_64 {
     fn describe(&self, bytes: &[u8], address: u64) -> (Insn, Effects) {
         let instruction = decode::decoder(bytes, address).decode();
         (decode::classify(&instruction), effects::of(&instruction))
+    }
+
+    fn fingerprint(&self, bytes: &[u8], address: u64) -> (Insn, Fingerprint) {
+        fingerprint::of(bytes, address)
     }
 
     fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation {

@@ -56,6 +56,10 @@ pub struct Chain {
 }
 
 impl Chain {
+    pub fn neighbours(&self) -> usize {
+        self.links.len()
+    }
+
     pub fn density(&self) -> f64 {
         self.count / self.size as f64
     }

@@ -20,8 +20,9 @@ const FORWARD_REACH: f64 = 1024.0;
 const BACKWARD_REACH: f64 = 640.0;
 
 const MOST_BLOCKS_IN_CHAIN: usize = 512;
-/// Longer chains are cut only where that makes a fall-through.
-const MOST_BLOCKS_TO_CUT_AT_SEAMS: usize = 128;
+/// Each seam is tried with each neighbour, at a cost that grows with the chain. Where the product of the
+/// three is larger than this, seams are thinned out evenly.
+const MOST_WORK_AT_SEAMS: usize = 1 << 16;
 /// Keeps lukewarm blocks out of the cache lines of hot ones.
 const MOST_DENSITY_RATIO: f64 = 100.0;
 
@@ -156,9 +157,13 @@ impl Objective for Score {
         for (index, &node) in (0..).zip(&chain.nodes) {
             let block = &mut self.blocks[node as usize];
             crossing += std::mem::replace(&mut block.rotation_ceiling, crossing);
-            if index > 0 && block.fall_through == 0.0 && chain.nodes.len() <= MOST_BLOCKS_TO_CUT_AT_SEAMS {
+            if index > 0 && block.fall_through == 0.0 {
                 seams.push(index);
             }
+        }
+        let stride = 1 + seams.len() * chain.neighbours() * chain.nodes.len() / MOST_WORK_AT_SEAMS;
+        if stride > 1 {
+            *seams = seams.iter().copied().skip(stride / 2).step_by(stride).collect();
         }
     }
 }

@@ -6,14 +6,14 @@
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-use super::Fault;
 use super::text::{Fields, expected, for_each_line, line_end};
+use super::{Fault, holds_samples};
 use crate::profile::model::{Branch, Function, Location, Profile, Sample};
 
 const LEAST_BYTES_PER_THREAD: usize = 1 << 20;
 
 pub fn read(text: &[u8]) -> Result<Profile, Fault> {
-    let (body, sampled) = read_header(text);
+    let Header { body, sampled, traits } = read_header(text);
     let piece_size = (text.len() / rayon::current_num_threads()).max(LEAST_BYTES_PER_THREAD);
     let mut pieces = Vec::new();
     let mut start = body;
@@ -29,23 +29,35 @@ pub fn read(text: &[u8]) -> Result<Profile, Fault> {
             for_each_line(text, piece, |fields| parser.line(fields)).map(|()| parser.profile)
         })
         .collect();
-    Ok(Profile::sum(parts.into_iter().collect::<Result<_, _>>()?))
+    Ok(Profile::sum(parts.into_iter().chain([Ok(traits)]).collect::<Result<_, _>>()?))
 }
 
-/// Returns where the records start, and whether they are samples. BOLT's tools disagree on the order of the
-/// two header lines, so either is taken.
-fn read_header(text: &[u8]) -> (usize, bool) {
-    let (mut start, mut sampled) = (0, false);
-    while start < text.len() {
-        let end = line_end(text, start);
-        match Fields::new(&text[start..end]).word("a header") {
-            Ok(b"no_lbr") => sampled = true,
-            Ok(b"boltedcollection") | Err(_) => {}
-            Ok(_) => break,
+#[derive(Default)]
+struct Header {
+    /// Where the records start.
+    body: usize,
+    sampled: bool,
+    /// A profile without counts that holds the rest.
+    traits: Profile,
+}
+
+/// BOLT's tools disagree on the order of the two header lines, so either is taken.
+fn read_header(text: &[u8]) -> Header {
+    let mut header = Header::default();
+    for line in text.split_inclusive(|&byte| byte == b'\n') {
+        let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+        match words.next() {
+            Some(b"no_lbr") => {
+                header.sampled = true;
+                header.traits.events.extend(words.map(|event| String::from_utf8_lossy(event).into()));
+            }
+            Some(b"boltedcollection") => header.traits.coarse_sources = true,
+            Some(_) => break,
+            None => {}
         }
-        start = end;
+        header.body += line.len();
     }
-    (start, sampled)
+    header
 }
 
 #[derive(Default)]
@@ -104,4 +116,46 @@ fn unescaped(name: &[u8]) -> Box<[u8]> {
         !protected
     };
     name.iter().copied().filter(is_kept).collect()
+}
+
+pub fn write(profile: &Profile) -> Result<Vec<u8>, Fault> {
+    let mut text = Vec::new();
+    if holds_samples(profile)? {
+        let events = profile.events.iter().flat_map(|event| [" ", event]);
+        text.extend(format!("no_lbr{}\n", String::from_iter(events)).bytes());
+    } else if profile.coarse_sources {
+        text.extend(b"boltedcollection\n");
+    }
+    let names: Vec<Vec<u8>> = profile.functions.iter().map(|function| escaped(&function.name)).collect();
+    let put = |text: &mut Vec<u8>, location: Location| match names.get(location.function as usize) {
+        Some(name) => text.extend([b"1 ", &name[..], format!(" {:x} ", location.offset).as_bytes()].concat()),
+        None => text.extend(b"0 [unknown] 0 "),
+    };
+    for branch in &profile.branches {
+        put(&mut text, branch.from);
+        put(&mut text, branch.to);
+        text.extend(format!("{} {}\n", signed(branch.mispredicted), signed(branch.count)).bytes());
+    }
+    for sample in &profile.samples {
+        put(&mut text, sample.at);
+        text.extend(format!("{}\n", signed(sample.count)).bytes());
+    }
+    Ok(text)
+}
+
+/// BOLT reads counts as signed numbers.
+fn signed(count: u64) -> i64 {
+    count.try_into().unwrap_or(i64::MAX)
+}
+
+fn escaped(name: &[u8]) -> Vec<u8> {
+    let mut escaped = Vec::with_capacity(name.len());
+    for &byte in name {
+        if let b' ' | b'\t' | b'\\' = byte {
+            escaped.push(b'\\');
+        }
+        // Nothing can protect a line break.
+        escaped.push(if byte == b'\n' { b'?' } else { byte });
+    }
+    escaped
 }

@@ -1,0 +1,227 @@
+//! The functions of an image, under the names that profiles give them.
+//!
+//! Local symbols may share a name, so BOLT numbers them by address: `name/2` is the second local of that
+//! name, and `name/file.c/1` the first one from that file. Data symbols take part in the count.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use foldhash::{HashMap, HashSet};
+use object::elf;
+use rayon::prelude::*;
+
+use crate::elf::{Image, Symbol};
+
+/// The extent of a function symbol, joined with any that start inside it.
+#[derive(Clone, Debug)]
+pub struct Routine<'a> {
+    pub range: Range<u64>,
+    pub name: &'a [u8],
+    symbol: Symbol,
+}
+
+struct Local<'a> {
+    file: &'a [u8],
+    symbol: Symbol,
+}
+
+#[derive(Default)]
+pub struct Names<'a> {
+    /// By address.
+    pub routines: Vec<Routine<'a>>,
+    globals: HashMap<&'a [u8], u64>,
+    /// Namesakes, in the order of their numbers.
+    locals: HashMap<&'a [u8], Vec<Local<'a>>>,
+}
+
+impl<'a> Names<'a> {
+    pub fn of(image: &Image<'a>) -> Names<'a> {
+        let mut names = Names::default();
+        let mut file = &b""[..];
+        for symbol in image.symbols.iter() {
+            if symbol.kind == elf::STT_FILE {
+                file = image.symbols.name(&symbol);
+            } else if symbol.is_function() || (symbol.kind == elf::STT_OBJECT && symbol.is_local()) {
+                names.add(image, symbol, file);
+            }
+        }
+        // Addresses in a rewritten image are not the input's, and the symbol table's order is the nearest thing.
+        if image.section_named(super::bat::SECTION).is_none() {
+            names
+                .locals
+                .values_mut()
+                .for_each(|namesakes| namesakes.sort_by_key(|local| local.symbol.address));
+        }
+        names.join_routines();
+        names
+    }
+
+    fn add(&mut self, image: &Image<'a>, symbol: Symbol, file: &'a [u8]) {
+        let name = image.symbols.name(&symbol);
+        if symbol.is_local() {
+            self.locals.entry(name).or_default().push(Local { file, symbol });
+        } else {
+            self.globals.insert(name, symbol.address);
+        }
+        let room = image.bytes_from(symbol.address).len() as u64;
+        if symbol.is_function() && room > 0 {
+            let size = if symbol.size == 0 { room } else { symbol.size.min(room) };
+            self.routines.push(Routine { range: symbol.address..symbol.address + size, name, symbol });
+        }
+    }
+
+    fn join_routines(&mut self) {
+        let routines = &mut self.routines;
+        routines.par_sort_unstable_by_key(|Routine { symbol, .. }| {
+            (symbol.address, symbol.size == 0, symbol.is_local(), symbol.index)
+        });
+        routines.dedup_by(|next, kept| {
+            if kept.symbol.size == 0 && next.range.start > kept.range.start {
+                kept.range.end = kept.range.end.min(next.range.start);
+            }
+            kept.range.contains(&next.range.start)
+        });
+    }
+
+    /// An index into [`Names::routines`].
+    pub fn routine_at(&self, address: u64) -> Option<usize> {
+        let index = self.routines.partition_point(|routine| routine.range.start <= address).checked_sub(1)?;
+        self.routines[index].range.contains(&address).then_some(index)
+    }
+
+    pub fn starts_routine(&self, address: u64) -> bool {
+        self.routines.binary_search_by_key(&address, |routine| routine.range.start).is_ok()
+    }
+
+    /// From an address to the end of its routine.
+    pub fn extent_from(&self, address: u64) -> Range<u64> {
+        address..self.routine_at(address).map_or(address, |routine| self.routines[routine].range.end)
+    }
+
+    /// Whether only its number tells a local from another.
+    pub fn has_namesakes(&self, spelled: &[u8]) -> bool {
+        let count = |(name, file, _): LocalName| {
+            Some(
+                self.locals
+                    .get(name)?
+                    .iter()
+                    .filter(|local| file.is_none_or(|file| local.file == file))
+                    .count(),
+            )
+        };
+        split_local(spelled).and_then(count).is_some_and(|count| count > 1)
+    }
+
+    /// For a local, the form with the file, which is the less likely to change between releases.
+    pub fn spell(&self, routine: &Routine) -> Box<[u8]> {
+        let namesakes = self.locals.get(routine.name).map_or(&[][..], Vec::as_slice);
+        let Some(position) = namesakes.iter().position(|local| local.symbol.index == routine.symbol.index)
+        else {
+            return routine.name.into();
+        };
+        let file = namesakes[position].file;
+        let number =
+            namesakes[..=position].iter().filter(|local| file.is_empty() || local.file == file).count();
+        let separator = if file.is_empty() { "" } else { "/" };
+        [routine.name, b"/", file, format!("{separator}{number}").as_bytes()].concat().into()
+    }
+
+    /// The address of the function that a profile means.
+    pub fn find(&self, spelled: &[u8]) -> Option<u64> {
+        self.globals.get(spelled).copied().or_else(|| {
+            let (name, file, number) = split_local(spelled)?;
+            let mut namesakes =
+                self.locals.get(name)?.iter().filter(|local| file.is_none_or(|file| local.file == file));
+            namesakes
+                .nth(number.checked_sub(1)?)
+                .filter(|local| local.symbol.is_function())
+                .map(|local| local.symbol.address)
+        })
+    }
+
+    /// Every function symbol's name and address, aliases included, in no order.
+    pub fn all(&self) -> impl Iterator<Item = (&'a [u8], u64)> {
+        let locals = self.locals.iter().flat_map(|(name, namesakes)| {
+            namesakes
+                .iter()
+                .filter(|local| local.symbol.is_function())
+                .map(|local| (*name, local.symbol.address))
+        });
+        self.globals.iter().map(|(name, address)| (*name, *address)).chain(locals)
+    }
+
+    /// The share of names that two programs have in common, counted from the side where it is smaller.
+    pub fn agreement(&self, other: &Names) -> f64 {
+        let stems = |names: &Names| -> HashSet<u64> {
+            names.routines.par_iter().map(|routine| xxhash_rust::xxh3::xxh3_64(&stem(routine.name))).collect()
+        };
+        let (ours, theirs) = (stems(self), stems(other));
+        ours.intersection(&theirs).count() as f64 / ours.len().max(theirs.len()).max(1) as f64
+    }
+}
+
+/// The name, the file and the number in `name/N` or `name/file/N`.
+type LocalName<'a> = (&'a [u8], Option<&'a [u8]>, usize);
+
+fn split_local(spelled: &[u8]) -> Option<LocalName<'_>> {
+    let (first, last) = (memchr::memchr(b'/', spelled)?, memchr::memrchr(b'/', spelled)?);
+    let number = str::from_utf8(&spelled[last + 1..]).ok()?.parse().ok()?;
+    Some((&spelled[..first], spelled.get(first + 1..last), number))
+}
+
+/// The ELF name in a profile's spelling.
+pub fn symbol_name(spelled: &[u8]) -> &[u8] {
+    split_local(spelled).map_or(spelled, |(name, ..)| name)
+}
+
+/// Demangled, and safe to print.
+pub fn readable(spelled: &[u8]) -> String {
+    let name = String::from_utf8_lossy(symbol_name(spelled));
+    let as_rust = rustc_demangle::try_demangle(&name).ok().map(|demangled| format!("{demangled:#}"));
+    let as_cxx =
+        || cpp_demangle::Symbol::new(&*name).ok().filter(|_| name.starts_with("_Z"))?.demangle().ok();
+    as_rust.or_else(as_cxx).as_deref().unwrap_or(&name).replace(char::is_control, "?")
+}
+
+/// A name without what changes from build to build: the number of a local, the suffixes of a compiler's
+/// clones (`.llvm.123`, `.lto_priv.0`, `.isra.0`) and Rust's hashes. A part of a function keeps its own stem.
+pub fn stem(spelled: &[u8]) -> Cow<'_, [u8]> {
+    const CLONES: [&str; 5] = [".llvm.", ".lto_priv.", ".__uniq.", ".constprop.", ".isra."];
+    // A rewrite leaves that suffix on code that it copied.
+    let name = symbol_name(spelled);
+    let name = name.strip_suffix(b".org").unwrap_or(name);
+    let Ok(text) = str::from_utf8(name) else { return name.into() };
+    let may_be_rust = text.starts_with("_R") || (text.starts_with("_ZN") && text.contains("17h"));
+    let demangled = may_be_rust.then(|| rustc_demangle::try_demangle(text).ok()).flatten();
+    if demangled.is_none() && !name.contains(&b'.') {
+        return name.into();
+    }
+    let mut stem = demangled.map_or_else(|| text.to_owned(), |demangled| format!("{demangled:#}"));
+    for suffix in CLONES {
+        while let Some(start) = stem.find(suffix) {
+            let rest = stem[start + suffix.len()..].trim_start_matches(|c: char| c.is_ascii_digit());
+            stem.replace_range(start..stem.len() - rest.len(), "");
+        }
+    }
+    stem.into_bytes().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::stem;
+
+    #[test]
+    fn stems_drop_what_a_rebuild_changes() {
+        let cases = [
+            ("parse/lexer.c/2", "parse"),
+            ("parse.isra.0.lto_priv.12/1", "parse"),
+            ("parse.constprop.3.cold/1", "parse.cold"),
+            ("_ZN4grep6search17h0123456789abcdefE.llvm.4242", "grep::search"),
+            ("_RNvCs1234_4grep6search", "grep::search"),
+            ("_ZN4llvm5Value4dumpEv", "_ZN4llvm5Value4dumpEv"),
+        ];
+        for (name, expected) in cases {
+            assert_eq!(String::from_utf8_lossy(&stem(name.as_bytes())), expected);
+        }
+    }
+}
