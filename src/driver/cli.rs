@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{BuiltInLld, bisect, linker_dir, manual, profile, rewrite};
+use super::{BuiltInLld, bisect, bolt, linker_dir, manual, profile, rewrite};
 
 const ON_A_LINK_LINE: &str = r#"On a link line, and in HOTLINK_FLAGS, each option --NAME of `hotlink rewrite` is --hotlink-NAME:
 
@@ -35,6 +35,12 @@ enum Command {
     Profile(profile::Command),
     /// Find the function whose rewrite makes a test fail
     Bisect(Box<bisect::Arguments>),
+    /// Take an llvm-bolt command line
+    #[command(disable_help_flag = true)]
+    Bolt {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true, value_name = "ARG")]
+        words: Vec<OsString>,
+    },
     #[command(hide = true)]
     Manual(manual::Arguments),
 }
@@ -46,6 +52,7 @@ pub fn run(arguments: Vec<OsString>, built_in: Option<BuiltInLld>) -> Result<Exi
     match Cli::from_arg_matches(&matches)?.command {
         Command::LinkerDir => println!("{}", linker_dir::find()?.display()),
         Command::Bisect(arguments) => bisect::run(&arguments)?,
+        Command::Bolt { words } => bolt::llvm_bolt(&words)?,
         Command::Manual(arguments) => manual::run(&arguments, command)?,
         Command::Rewrite(arguments) => rewrite::run(&arguments)?,
         Command::Profile(command) => profile::run(&command)?,

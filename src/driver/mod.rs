@@ -1,6 +1,7 @@
 //! The programs around the library. Only this folder prints or starts other programs.
 
 mod bisect;
+mod bolt;
 mod cargo;
 mod cli;
 mod files;
@@ -30,6 +31,9 @@ pub fn main(built_in: Option<BuiltInLld>) -> ExitCode {
         Some("ld") => link::run(Flavor::Gnu, arguments, built_in),
         Some("ld.lld") => link::run(Flavor::Lld, arguments, built_in),
         Some("ld.mold") => link::run(Flavor::Mold, arguments, built_in),
+        Some("llvm-bolt") => bolt::llvm_bolt(&arguments).map(|()| ExitCode::SUCCESS),
+        Some("perf2bolt") => bolt::perf2bolt(&arguments).map(|()| ExitCode::SUCCESS),
+        Some("merge-fdata") => bolt::merge_fdata(&arguments).map(|()| ExitCode::SUCCESS),
         _ => cli::run(arguments, built_in),
     })
 }
@@ -54,7 +58,10 @@ fn finish(result: Result<ExitCode>) -> ExitCode {
     result.unwrap_or_else(|error| match error.downcast_ref() {
         Some(&ChildFailed(status)) => status.into(),
         None => {
-            print_error(&format!("{error:#}"));
+            // The library's messages already hold their causes.
+            let depth =
+                error.chain().position(|cause| cause.is::<crate::Error>()).map_or(usize::MAX, |at| at + 1);
+            print_error(&error.chain().take(depth).map(ToString::to_string).collect::<Vec<_>>().join(": "));
             ExitCode::FAILURE
         }
     })

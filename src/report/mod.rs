@@ -1,5 +1,6 @@
 //! What a rewrite did, for people and for scripts.
 
+mod html;
 mod stats;
 
 use std::path::Path;
@@ -177,7 +178,13 @@ impl Report {
     }
 
     fn write(&self, path: &Path) -> Result<()> {
-        let json = serde_json::to_vec_pretty(self).map_err(|error| Error::Internal(error.to_string()))?;
-        std::fs::write(path, json).map_err(Error::io(path))
+        let is_page = path.extension().is_some_and(|extension| extension == "html");
+        let text = if is_page {
+            serde_json::to_value(self).map(html::render)
+        } else {
+            serde_json::to_string_pretty(self)
+        };
+        std::fs::write(path, text.map_err(|error| Error::Internal(error.to_string()))?)
+            .map_err(Error::io(path))
     }
 }

@@ -1,11 +1,13 @@
 //! The programs and the C ABI, as their users meet them.
 
 mod bisect;
+mod bolt_scripts;
 mod build_systems;
 mod cargo_projects;
 mod embedding;
 mod header;
 mod hostile;
+mod html_report;
 mod installed;
 mod links;
 mod plain_links;

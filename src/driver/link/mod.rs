@@ -4,7 +4,7 @@ mod dependency_file;
 mod host;
 mod image;
 mod line;
-mod response_file;
+pub mod response_file;
 mod search;
 
 use std::ffi::OsString;
