@@ -14,6 +14,7 @@ mod passes;
 mod profile;
 mod program;
 mod report;
+mod runtime;
 mod select;
 mod unwind;
 
@@ -27,6 +28,7 @@ use layout::{Addresses, Layout};
 use profile::Binding;
 use program::Program;
 use report::Report;
+use runtime::Runtime;
 use select::Goal;
 use unwind::Frames;
 
@@ -52,37 +54,38 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let mut warnings = Vec::new();
     let image = report.stage("read image", || Image::parse(bytes));
     // A bad profile is an error even if the image is declined.
-    let (profile, names) = report.stage("read profiles", || profile::load(options, image.as_ref().ok()))?;
+    let profiles = report.stage("read profiles", || profile::load(options, image.as_ref().ok()))?;
     let image = image?;
     let arch = arch::for_image(&image)?;
     image.check_rewritable()?;
-    let plan = Plan::new(&image, &options.host, false)?;
+    let plan = Plan::new(&image, &options.host, options.instrument.is_some())?;
     let frames = report.stage("read unwind tables", || Frames::parse(&image, arch.facts()))?;
     let program = report.stage("find functions", || Program::new(&image, &*arch, &frames, &plan))?;
 
-    let goal = match options.shuffle {
-        Some(seed) => Goal::Shuffle(seed),
-        None if options.profile.is_empty() => Goal::Copy,
-        None => {
-            Goal::Optimize(report.stage("match profile", || Binding::new(profile, names, &program)).into())
-        }
+    let goal = match (options.shuffle, &options.instrument) {
+        (Some(seed), _) => Goal::Shuffle(seed),
+        (_, Some(folder)) => Goal::Instrument(Runtime::new(&program, folder, options)?.into()),
+        _ if options.profile.is_empty() => Goal::Copy,
+        _ => Goal::Optimize(
+            report.stage("match profile", || Binding::new(profiles.profile, profiles.names, &program)).into(),
+        ),
     };
     let mut selection = report.stage("lift and arrange blocks", || select::select(&program, &goal, options));
     let bodies = std::mem::take(&mut selection.bodies);
-    let bodies = report.stage("order functions", || match goal {
+    let mut bodies = report.stage("order functions", || match goal {
+        Goal::Optimize(_) => layout::order_functions(bodies, options.reorder_functions),
         Goal::Shuffle(seed) => layout::shuffle_functions(&program, bodies, seed),
-        _ => layout::order_functions(bodies, options.reorder_functions),
+        Goal::Instrument(_) | Goal::Copy => bodies,
+    });
+    let mut addresses = Addresses::new(&program);
+    let instrumented = goal.runtime().map(|runtime| {
+        runtime.complete(&program, &mut bodies, std::mem::take(&mut selection.ledgers), &mut addresses)
     });
     let mut layout = report.stage("assign addresses", || {
-        Layout::new(
-            &program,
-            bodies,
-            Addresses::new(&program),
-            plan.code_address,
-            options.align_functions_max_bytes,
-        )
+        Layout::new(&program, bodies, addresses, plan.code_address, options.align_functions_max_bytes)
     })?;
-    let output = report.stage("emit", || emit::emit(&program, &plan, options, &mut layout))?;
+    let output =
+        report.stage("emit", || emit::emit(&program, &plan, options, &mut layout, instrumented.as_ref()))?;
 
     let keeps_debug_info = !options.host.strip_all && !options.host.strip_debug;
     if keeps_debug_info && image.section_named(".debug_info").is_some() && !layout.bodies.is_empty() {
@@ -92,6 +95,5 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
         warnings.extend(binding.fit(selection.staleness).warning());
     }
     report.conclude(&program, &layout, &goal, &selection, options)?;
-    let dependencies = options.profile.iter().chain(&options.profiled_binary).cloned().collect();
-    Ok(Output { image: output, warnings, dependencies })
+    Ok(Output { image: output, warnings, dependencies: profiles.dependencies })
 }

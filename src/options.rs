@@ -29,6 +29,10 @@ pub struct Options {
     #[arg(long)]
     pub instrument_atomic: bool,
 
+    /// With instrument: the name of the file in that folder. By default it is unique to the program.
+    #[arg(skip)]
+    pub instrument_file_name: Option<std::ffi::OsString>,
+
     /// Move every function that is understood, in random order, with random block order and splits
     #[arg(long, value_name = "SEED", conflicts_with = "profile")]
     pub shuffle: Option<u64>,

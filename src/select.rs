@@ -4,14 +4,17 @@ use rayon::prelude::*;
 
 use crate::layout::{self, Arrangement, Body};
 use crate::lift::lift;
+use crate::profile::counts::Ledger;
 use crate::profile::{Binding, Staleness};
 use crate::program::{FunctionId, Program, Reason};
 use crate::report::Stats;
+use crate::runtime::Runtime;
 use crate::{Options, passes};
 
 /// What a rewrite is for.
 pub enum Goal<'a> {
     Optimize(Box<Binding<'a>>),
+    Instrument(Box<Runtime<'a>>),
     Shuffle(u64),
     /// Nothing moves.
     Copy,
@@ -21,6 +24,8 @@ pub enum Goal<'a> {
 pub struct Selection {
     /// In input order.
     pub bodies: Vec<Body>,
+    /// For each body, if they count.
+    pub ledgers: Vec<Ledger>,
     pub left: Vec<(FunctionId, Reason)>,
     pub before: Stats,
     /// Without the direct transfers, whose forms are not final yet.
@@ -28,17 +33,31 @@ pub struct Selection {
     pub staleness: Staleness,
 }
 
-impl Goal<'_> {
+impl<'a> Goal<'a> {
+    pub fn runtime(&self) -> Option<&Runtime<'a>> {
+        if let Goal::Instrument(runtime) = self { Some(runtime) } else { None }
+    }
+
     pub fn weight(&self, id: FunctionId) -> u64 {
         match self {
             Goal::Optimize(binding) => binding.weight_of(id),
-            Goal::Shuffle(_) | Goal::Copy => 0,
+            Goal::Instrument(_) | Goal::Shuffle(_) | Goal::Copy => 0,
         }
     }
 
     fn wants(&self, id: FunctionId) -> bool {
-        matches!(self, Goal::Shuffle(_)) || self.weight(id) > 0
+        matches!(self, Goal::Instrument(_) | Goal::Shuffle(_)) || self.weight(id) > 0
     }
+}
+
+/// One function, ready for layout.
+#[derive(Default)]
+struct Built {
+    body: Body,
+    before: Stats,
+    after: Stats,
+    staleness: Staleness,
+    ledger: Option<Ledger>,
 }
 
 pub fn select(program: &Program, goal: &Goal, options: &Options) -> Selection {
@@ -50,11 +69,12 @@ pub fn select(program: &Program, goal: &Goal, options: &Options) -> Selection {
     let mut selection = Selection::default();
     for (id, outcome) in outcomes {
         match outcome {
-            Ok((body, before, after, staleness)) => {
-                selection.staleness = selection.staleness + staleness;
-                selection.bodies.push(body);
-                selection.before = selection.before.plus(before);
-                selection.after = selection.after.plus(after);
+            Ok(built) => {
+                selection.bodies.push(built.body);
+                selection.ledgers.extend(built.ledger);
+                selection.before = selection.before.plus(built.before);
+                selection.after = selection.after.plus(built.after);
+                selection.staleness = selection.staleness + built.staleness;
             }
             Err(reason) => selection.left.push((id, reason)),
         }
@@ -62,28 +82,32 @@ pub fn select(program: &Program, goal: &Goal, options: &Options) -> Selection {
     selection
 }
 
-fn build(
-    program: &Program,
-    goal: &Goal,
-    options: &Options,
-    id: FunctionId,
-) -> Result<(Body, Stats, Stats, Staleness), Reason> {
+fn build(program: &Program, goal: &Goal, options: &Options, id: FunctionId) -> Result<Built, Reason> {
     if is_skipped(program, options, id) {
         return Err(Reason::Skipped);
     }
     let mut graph = lift(program, id)?;
-    let (count, staleness) = match goal {
-        Goal::Optimize(binding) => binding.annotate(program, &mut graph),
-        Goal::Shuffle(_) | Goal::Copy => Default::default(),
-    };
-    let before = Stats::of_input(program, &graph);
-    passes::thread_jumps(&mut graph);
+    let (mut built, mut count) = (Built::default(), 0);
     let arrangement = match goal {
-        Goal::Shuffle(seed) => Arrangement::shuffled(program, &graph, *seed),
-        Goal::Optimize(_) | Goal::Copy => Arrangement::by_profile(program, &graph, options),
+        Goal::Optimize(binding) => {
+            (count, built.staleness) = binding.annotate(program, &mut graph);
+            built.before = Stats::of_input(program, &graph);
+            passes::thread_jumps(&mut graph);
+            built.after = Stats::of_blocks(&graph);
+            Arrangement::by_profile(program, &graph, options)
+        }
+        Goal::Instrument(runtime) => {
+            let (ledger, order) = passes::instrument(program, runtime, &mut graph)?;
+            built.ledger = Some(ledger);
+            Arrangement::sorted(&graph, &order)
+        }
+        Goal::Shuffle(seed) => {
+            passes::thread_jumps(&mut graph);
+            Arrangement::shuffled(program, &graph, *seed)
+        }
+        Goal::Copy => unreachable!("it wants no function"),
     };
-    let after = Stats::of_blocks(&graph);
-    Ok((Body { count, ..layout::lower(program, graph, &arrangement)? }, before, after, staleness))
+    Ok(Built { body: Body { count, ..layout::lower(program, graph, &arrangement)? }, ..built })
 }
 
 fn is_skipped(program: &Program, options: &Options, id: FunctionId) -> bool {

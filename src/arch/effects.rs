@@ -49,6 +49,12 @@ impl From<Register> for Registers {
     }
 }
 
+impl FromIterator<Register> for Registers {
+    fn from_iter<I: IntoIterator<Item = Register>>(registers: I) -> Self {
+        registers.into_iter().fold(Registers::NONE, |all, register| all | register.into())
+    }
+}
+
 impl BitOr for Registers {
     type Output = Registers;
     fn bitor(self, other: Registers) -> Registers {

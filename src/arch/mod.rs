@@ -9,6 +9,7 @@ mod code;
 mod disassembler;
 mod effects;
 mod fingerprint;
+pub mod micro;
 mod riscv;
 mod x86_64;
 
@@ -35,6 +36,7 @@ pub fn bytes(slice: &[u8]) -> Bytes {
 /// Plain facts about a target.
 pub struct Facts {
     pub instruction_alignment: u64,
+    pub longest_instruction: u8,
     /// Repeated over unused space.
     pub trap: &'static [u8],
     /// No-ops of rising length.
@@ -148,7 +150,7 @@ pub struct Cost {
     pub detours: bool,
 }
 
-pub trait Arch: Sync {
+pub trait Arch: micro::Assemble + Sync {
     fn facts(&self) -> &Facts;
 
     /// Appends the instructions in `range`, which holds no marked data, and the addresses that they name.

@@ -193,6 +193,10 @@ impl<'a> Image<'a> {
         self.header.e_type(LE) == elf::ET_DYN
     }
 
+    pub fn lowest_address(&self) -> u64 {
+        self.loads().map(|segment| segment.address).min().unwrap_or(0)
+    }
+
     pub fn loads(&self) -> impl Iterator<Item = &Segment> {
         self.segments.iter().filter(|segment| segment.is_load())
     }

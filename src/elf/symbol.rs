@@ -85,6 +85,11 @@ impl<'a> SymbolTable<'a> {
         &rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]
     }
 
+    /// Without the `@VERSION` that some linkers append.
+    pub fn unversioned_name(&self, symbol: &Symbol) -> &'a [u8] {
+        self.name(symbol).split(|&byte| byte == b'@').next().unwrap_or_default()
+    }
+
     /// Whether it is an assembler's temporary label, which `-q` keeps for relocations to name.
     pub fn is_temporary_label(&self, symbol: &Symbol) -> bool {
         symbol.kind == elf::STT_NOTYPE && symbol.is_local() && {

@@ -125,6 +125,10 @@ impl<'a> Writer<'a> {
         (segment.address + segment.memory_size).next_multiple_of(alignment)
     }
 
+    pub fn end_address(&self) -> u64 {
+        self.segments.last().map_or(self.plan.code_address, |(_, last)| last.address + last.memory_size)
+    }
+
     fn start_segment(&mut self, access: Access) {
         let (offset, address) = match self.segments.last() {
             None => (self.plan.code_offset, self.plan.code_address),

@@ -71,6 +71,9 @@ fn encode(program: &Program, layout: &Layout, body: &Body, part: &Part) -> Resul
         program.arch.facts().fill_with_nops(&mut bytes[gap]);
         match item.content {
             Content::Copy => bytes.extend_from_slice(program.image.bytes_in(item.origin_range())),
+            Content::Snippet(index) => {
+                bytes.extend_from_slice(&layout.addresses.snippets[usize::from(index)])
+            }
             Content::Literal(literal) => bytes.extend_from_slice(literal),
             _ => bytes
                 .extend_from_slice(&layout.addresses.encode(program, body, part, item).unwrap_or_default()),

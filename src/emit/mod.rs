@@ -13,6 +13,7 @@ use crate::elf::{Access, Plan, Writer};
 use crate::layout::{Layout, Target};
 use crate::profile::bat;
 use crate::program::Program;
+use crate::runtime::Instrumented;
 use crate::unwind::Tables;
 use crate::{Error, Options, Result};
 
@@ -21,7 +22,13 @@ pub const CODE_SECTION: &str = ".text.hotlink";
 /// Unwind tables, and x86-64 code, hold signed 32-bit distances.
 const LARGEST_SPAN: u64 = 1 << 31;
 
-pub fn emit(program: &Program, plan: &Plan, options: &Options, layout: &mut Layout) -> Result<Vec<u8>> {
+pub fn emit(
+    program: &Program,
+    plan: &Plan,
+    options: &Options,
+    layout: &mut Layout,
+    instrumented: Option<&Instrumented>,
+) -> Result<Vec<u8>> {
     let mut writer = Writer::new(program.image, plan, &options.host);
     // The code names tables that follow it, so it is filled in last.
     writer.append(
@@ -33,8 +40,8 @@ pub fn emit(program: &Program, plan: &Plan, options: &Options, layout: &mut Layo
     code::place_jump_tables(layout, &mut writer);
     Tables::new(program, layout).write(program.frames, &mut writer);
 
-    let lowest = program.image.loads().map(|segment| segment.address).min().unwrap_or(0);
-    if writer.next_address(Access::Read, 1) - lowest >= LARGEST_SPAN {
+    instrumented.inspect(|instrumented| instrumented.append(program, plan, layout, &mut writer));
+    if writer.end_address() - program.image.lowest_address() >= LARGEST_SPAN {
         return Err(too_large());
     }
     let links = layout.bodies.par_iter().flat_map_iter(|body| &body.links);
@@ -48,6 +55,7 @@ pub fn emit(program: &Program, plan: &Plan, options: &Options, layout: &mut Layo
 
     code::write(program, layout, &mut writer)?;
     references::patch(program, layout, &mut writer)?;
+    instrumented.inspect(|instrumented| instrumented.hook(layout, &mut writer));
     if options.bat {
         writer.set_unloaded(bat::section(program, layout));
     }

@@ -91,7 +91,7 @@ impl Patcher<'_> {
                 *arch,
                 old,
                 site,
-                operands.iter().map(|operand| (operand, None, operand.anchor, new_target(operand))),
+                operands.iter().map(|operand| (*operand, None, operand.anchor, new_target(operand))),
             );
             let new = new.filter(|new| new.len() == old.len());
             patches.push((

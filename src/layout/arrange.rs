@@ -38,6 +38,15 @@ impl Arrangement {
         chains.arrange(&hot, &cold)
     }
 
+    /// One part, in the order of a key for each block, from the main entry on and around.
+    pub fn sorted(graph: &Graph, keys: &[impl Ord + Copy]) -> Arrangement {
+        let chains = Chains::new(graph);
+        let key = |chain: usize| keys[chains.chains[chain].start as usize];
+        let mut order: Vec<usize> = (0..chains.len()).collect();
+        order.sort_by_key(|&chain| (key(chain) < key(0), key(chain)));
+        chains.arrange(&order, &[])
+    }
+
     pub fn shuffled(program: &Program, graph: &Graph, seed: u64) -> Arrangement {
         let chains = Chains::new(graph);
         let draw = |chain: usize, purpose| {
@@ -54,15 +63,7 @@ impl Arrangement {
 
 impl<'g> Chains<'g> {
     fn new(graph: &'g Graph) -> Self {
-        let mut is_named = vec![false; graph.blocks.len()];
-        let bases = graph.tables.iter().filter_map(|table| graph.block_at(table.base));
-        let spares = graph.tables.iter().flat_map(|table| table.targets.iter().flatten().copied());
-        let kept = graph.blocks.iter().filter(|block| block.replacement.is_none());
-        let successors = kept.flat_map(|block| block.exit.edges()).filter_map(|edge| edge.to.block());
-        for id in graph.landings().chain(bases).chain(spares).chain(successors) {
-            is_named[graph.live(id).index()] = true;
-        }
-
+        let is_named = graph.named_blocks();
         let mut chains: Vec<Range<u32>> = Vec::new();
         for id in graph.ids() {
             let is_padding = !is_named[id.index()] && graph.insns(&graph[id]).all(|insn| insn.is_padding());

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
+use crate::arch::micro::Micro;
 use crate::arch::{Operand, Register, Transfer};
+use crate::lift::{Inserted, NewCode, Place};
 use crate::program::{EntryId, FunctionId};
 use crate::unwind::Unwind;
 
@@ -42,6 +44,15 @@ pub enum Content {
     Align(u32),
     /// The landing mark that an entry needs if long jumps lead there.
     EntryMark,
+    Micro(Micro, Option<Place>),
+    /// One of [`super::Addresses::snippets`].
+    Snippet(u8),
+    /// Loads the target of the input's indirect transfer of this length, which has this link, if any.
+    Capture {
+        len: u8,
+        to: Register,
+        link: Option<u32>,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -138,6 +149,8 @@ pub struct Body {
     pub pads: [Vec<(u64, Label)>; 2],
     pub tables: Vec<Table>,
     pub unwind: Option<Unwind>,
+    /// The number of its first counter among all.
+    pub first_counter: u32,
     /// How often it was entered.
     pub count: u64,
     pub calls: Vec<Call>,
@@ -152,6 +165,16 @@ impl Item {
             _ => 0,
         };
         Item { origin, origin_len: 0, offset: 0, size, depth: 0, content }
+    }
+
+    pub fn inserted(&Inserted { code, origin, depth }: &Inserted, link: Option<u32>) -> Item {
+        let item = |content| Item { depth, ..Item::new(origin, content) };
+        match code {
+            NewCode::Literal(bytes) => item(Content::Literal(bytes)),
+            NewCode::Micro(micro, place) => item(Content::Micro(micro, place)),
+            NewCode::Snippet { index, size } => Item { size: size.into(), ..item(Content::Snippet(index)) },
+            NewCode::Capture { len, to } => item(Content::Capture { len, to, link }),
+        }
     }
 
     pub fn origin_range(&self) -> Range<u64> {

@@ -2,8 +2,10 @@
 
 use foldhash::HashMap;
 
+use super::body::Link;
 use super::{Body, Content, Item, Part, Target};
 use crate::arch::{self, Arch, Bytes, Operand, Register, Site};
+use crate::lift::Place;
 use crate::program::{EntryId, Program};
 
 /// Where the things that bodies refer to are.
@@ -14,6 +16,30 @@ pub struct Addresses {
     pub marks_entries: bool,
     /// The data that gets its address after the code does.
     pub late: HashMap<Target, u64>,
+    pub runtime: Option<RuntimeAddresses>,
+    /// Position-independent code that bodies share the bytes of.
+    pub snippets: Vec<Vec<u8>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct RuntimeAddresses {
+    pub image_start: u64,
+    pub header: u64,
+    pub slab: u64,
+    pub counters: u64,
+    pub state: u64,
+}
+
+impl RuntimeAddresses {
+    fn of(self, body: &Body, place: Place) -> u64 {
+        match place {
+            Place::Counter(index) => self.counters + 8 * u64::from(body.first_counter + index),
+            Place::Slab => self.slab,
+            Place::State => self.state,
+            Place::Header => self.header,
+            Place::ImageStart => self.image_start,
+        }
+    }
 }
 
 /// Data that has no address yet is taken to be this far away, which rules out the short forms.
@@ -22,7 +48,13 @@ const FAR: u64 = 1 << 24;
 impl Addresses {
     pub fn new(program: &Program) -> Self {
         let entries = program.entries.iter().map(|entry| entry.address).collect();
-        Addresses { entries, marks_entries: false, late: HashMap::default() }
+        Addresses {
+            entries,
+            marks_entries: false,
+            late: HashMap::default(),
+            runtime: None,
+            snippets: Vec::new(),
+        }
     }
 
     pub fn entry(&self, id: EntryId) -> u64 {
@@ -45,12 +77,22 @@ impl Addresses {
     }
 
     /// The shortest form of an item that is no shorter than it was. `None` if no form reaches.
-    /// Copies and literals, which are what they are, come out empty.
+    /// Copies, literals and snippets, which are what they are, come out empty.
     pub fn encode(&self, program: &Program, body: &Body, part: &Part, item: &Item) -> Option<Bytes> {
         let site = Site { address: part.address_of(item), min_size: item.size as usize, scratch: None };
         let resolve = |target| self.resolve(body, target).unwrap_or(site.address + FAR);
+        let apply = |link: &Link, operand: Operand| {
+            (
+                operand,
+                link.scratch,
+                link.anchor.map_or(site.address, |label| body.address_of(label)),
+                resolve(link.target),
+            )
+        };
         match item.content {
-            Content::Copy | Content::Literal(_) | Content::Align(_) => Some(Bytes::new()),
+            Content::Copy | Content::Literal(_) | Content::Snippet(_) | Content::Align(_) => {
+                Some(Bytes::new())
+            }
             Content::Edited(bytes) => Some(arch::bytes(&bytes)),
             Content::EntryMark => {
                 Some(arch::bytes(if self.marks_entries { program.arch.facts().entry_mark } else { &[] }))
@@ -59,24 +101,42 @@ impl Addresses {
                 program.arch.encode(transfer, Site { scratch, ..site }, resolve(target))
             }
             Content::Linked { first, count } => {
-                let links = body.links[first as usize..][..count.into()].iter().map(|link| {
-                    let anchor = link.anchor.map_or(site.address, |label| body.address_of(label));
-                    (&link.operand, link.scratch, anchor, resolve(link.target))
-                });
+                let links =
+                    body.links[first as usize..][..count.into()].iter().map(|link| apply(link, link.operand));
                 relocate_all(program.arch, program.image.bytes_in(item.origin_range()), site, links)
+            }
+            Content::Micro(micro, place) => {
+                let target =
+                    place.zip(self.runtime).map_or(site.address, |(place, runtime)| runtime.of(body, place));
+                program.arch.assemble(micro, site.address, target)
+            }
+            Content::Capture { len, to, link } => {
+                let transfer = program.image.bytes_in(item.origin..item.origin + u64::from(len));
+                let load = program.arch.capture_target(transfer, to, item.depth)?;
+                let links = link.map(|index| &body.links[index as usize]).into_iter().map(|link| {
+                    let (start, size) = link.operand.field;
+                    apply(
+                        link,
+                        Operand {
+                            field: ((start + load.len() as u8).saturating_sub(len), size),
+                            ..link.operand
+                        },
+                    )
+                });
+                relocate_all(program.arch, &load, site, links)
             }
         }
     }
 }
 
 /// An instruction with each operand's new scratch register, anchor and target applied.
-pub fn relocate_all<'o>(
+pub fn relocate_all(
     arch: &dyn Arch,
     insn: &[u8],
     site: Site,
-    mut operands: impl Iterator<Item = (&'o Operand, Option<Register>, u64, u64)>,
+    mut operands: impl Iterator<Item = (Operand, Option<Register>, u64, u64)>,
 ) -> Option<Bytes> {
     operands.try_fold(arch::bytes(insn), |insn, (operand, scratch, anchor, target)| {
-        arch.relocate(&insn, operand, Site { scratch, ..site }, anchor, target)
+        arch.relocate(&insn, &operand, Site { scratch, ..site }, anchor, target)
     })
 }

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use super::body::{Call, Link, Position, Table};
 use super::{Arrangement, Body, Content, Item, Label, PartKind, Target, Weight, home};
 use crate::arch::{Flow, Insn, Operand, Register, Transfer, Usage};
-use crate::lift::{Block, BlockId, Destination, Edge, Exit, Graph, Liveness, Step};
+use crate::lift::{Block, BlockId, Destination, Edge, Exit, Graph, Inserted, Liveness, NewCode, Step};
 use crate::program::{Entry, Program, Reason};
 
 struct Trampoline {
@@ -186,6 +186,7 @@ impl<'g> Lowering<'g> {
                     let count = operands.iter().take_while(|operand| operand.insn == insn.address).count();
                     self.lower_insn(insn, &operands[..count], block.count)?;
                 }
+                Step::Inserted(inserted) => self.lower_inserted(&inserted)?,
                 Step::Edited(index, bytes) => {
                     self.push(from_input(&self.graph.code.insns[index as usize], Content::Edited(bytes)))
                 }
@@ -204,18 +205,7 @@ impl<'g> Lowering<'g> {
             return Ok(());
         }
         let first = self.body.links.len();
-        for operand in operands {
-            let target = self.operand_target(operand);
-            if operand.anchor != 0 || !matches!(target, Target::Fixed(_)) {
-                let anchor =
-                    self.anchors.get(&operand.anchor).copied().filter(|_| operand.anchor != operand.insn);
-                let scratch = operand
-                    .needs_scratch
-                    .then(|| self.scratch_for_load(insn).ok_or(Reason::NoScratchRegister))
-                    .transpose()?;
-                self.body.links.push(Link { operand: *operand, target, anchor, scratch });
-            }
-        }
+        self.link(insn, operands)?;
         let can_extend = self.can_extend;
         match (self.body.links.len() - first, self.items().last_mut()) {
             (0, Some(last)) if can_extend && last.origin_range().end == insn.address => {
@@ -233,6 +223,34 @@ impl<'g> Lowering<'g> {
                 self.push(from_input(insn, Content::Linked { first: first as u32, count: count as u8 }));
             }
         }
+        Ok(())
+    }
+
+    /// Adds a link for each operand that depends on where something is.
+    fn link(&mut self, insn: &Insn, operands: &[Operand]) -> Result<(), Reason> {
+        for operand in operands {
+            let target = self.operand_target(operand);
+            if operand.anchor != 0 || !matches!(target, Target::Fixed(_)) {
+                let anchor =
+                    self.anchors.get(&operand.anchor).copied().filter(|_| operand.anchor != operand.insn);
+                let scratch = operand
+                    .needs_scratch
+                    .then(|| self.scratch_for_load(insn).ok_or(Reason::NoScratchRegister))
+                    .transpose()?;
+                self.body.links.push(Link { operand: *operand, target, anchor, scratch });
+            }
+        }
+        Ok(())
+    }
+
+    fn lower_inserted(&mut self, inserted: &Inserted) -> Result<(), Reason> {
+        let (code, first) = (&self.graph.code, self.body.links.len());
+        if let NewCode::Capture { .. } = inserted.code
+            && let Some(index) = code.index_of(inserted.origin)
+        {
+            self.link(&code.insns[index], &code.operands[code.operands_of(inserted.origin)])?;
+        }
+        self.push(Item::inserted(inserted, (first < self.body.links.len()).then_some(first as u32)));
         Ok(())
     }
 

@@ -11,7 +11,7 @@ mod relax;
 
 pub use arrange::Arrangement;
 pub use body::{Body, Content, Item, Label, Part, PartKind, Target, Weight};
-pub use encode::{Addresses, relocate_all};
+pub use encode::{Addresses, RuntimeAddresses, relocate_all};
 pub use functions::{order_functions, shuffle_functions};
 pub use home::vacated;
 pub use lower::lower;

@@ -283,7 +283,7 @@ impl Part {
         for item in &mut self.items {
             match (item.content, &facts.hazard) {
                 (Content::Align(alignment), _) => end = end.next_multiple_of(alignment.into()),
-                (Content::Linked { .. }, Some(hazard))
+                (Content::Linked { .. } | Content::Micro(_, Some(_)), Some(hazard))
                     if end % PAGE + u64::from(item.size) > hazard.start =>
                 {
                     end += hazard.end.saturating_sub(end % PAGE);

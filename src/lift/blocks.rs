@@ -112,15 +112,7 @@ impl Builder<'_> {
             _ => Exit::Unreachable,
         };
         let steps = (indices.start..indices.end - dropped).map(step).collect();
-        Block {
-            range: insns[0].address..last.end(),
-            steps,
-            terminator,
-            exit,
-            count: 0,
-            is_glued: false,
-            replacement: None,
-        }
+        Block { terminator, ..Block::new(insns[0].address..last.end(), steps, exit) }
     }
 
     /// The address that runs after an instruction, past any padding at the end of its fragment.

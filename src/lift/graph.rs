@@ -2,7 +2,8 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use crate::arch::{Code, Condition, Insn};
+use crate::arch::micro::Micro;
+use crate::arch::{Code, Condition, Insn, Register};
 use crate::program::FunctionId;
 use crate::unwind::Unwind;
 
@@ -55,6 +56,43 @@ pub enum Step {
     Input(u32),
     /// That instruction with other bytes.
     Edited(u32, [u8; 4]),
+    Inserted(Inserted),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Inserted {
+    pub code: NewCode,
+    /// The input address before which it runs.
+    pub origin: u64,
+    /// How many bytes of stack new code holds when it starts.
+    pub depth: u16,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum NewCode {
+    Literal(&'static [u8]),
+    Micro(Micro, Option<Place>),
+    /// Code that the runtime assembled.
+    Snippet {
+        index: u8,
+        size: u16,
+    },
+    /// Loads the target of the indirect transfer at its origin, which has this length.
+    Capture {
+        len: u8,
+        to: Register,
+    },
+}
+
+/// An address that the runtime provides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// One of the function's own.
+    Counter(u32),
+    Slab,
+    State,
+    Header,
+    ImageStart,
 }
 
 #[derive(Clone, Debug)]
@@ -112,6 +150,22 @@ pub struct CallCount {
     pub site: u64,
     pub callee: FunctionId,
     pub count: u64,
+}
+
+impl Block {
+    pub fn new(range: Range<u64>, steps: Vec<Step>, exit: Exit) -> Block {
+        Block { range, steps, terminator: None, exit, count: 0, is_glued: false, replacement: None }
+    }
+}
+
+impl Step {
+    /// The index of the input's instruction behind it.
+    pub fn input(&self) -> Option<usize> {
+        match *self {
+            Step::Input(index) | Step::Edited(index, _) => Some(index as usize),
+            Step::Inserted(_) => None,
+        }
+    }
 }
 
 impl Destination {
@@ -194,9 +248,7 @@ impl Graph {
 
     /// The input's instruction behind a step.
     pub fn insn(&self, step: &Step) -> Option<&Insn> {
-        match *step {
-            Step::Input(index) | Step::Edited(index, _) => Some(&self.code.insns[index as usize]),
-        }
+        Some(&self.code.insns[step.input()?])
     }
 
     pub fn insns<'g>(&'g self, block: &'g Block) -> impl DoubleEndedIterator<Item = &'g Insn> {
@@ -212,6 +264,19 @@ impl Graph {
         sites
             .iter()
             .filter_map(|site| Some(self.pads[self.pads.binary_search_by_key(&site.pad?, |pad| pad.0).ok()?]))
+    }
+
+    /// By block, whether anything leads to it or holds its address.
+    pub fn named_blocks(&self) -> Vec<bool> {
+        let mut is_named = vec![false; self.blocks.len()];
+        let bases = self.tables.iter().filter_map(|table| self.block_at(table.base));
+        let spares = self.tables.iter().flat_map(|table| table.targets.iter().flatten().copied());
+        let kept = self.blocks.iter().filter(|block| block.replacement.is_none());
+        let successors = kept.flat_map(|block| block.exit.edges()).filter_map(|edge| edge.to.block());
+        for id in self.landings().chain(bases).chain(spares).chain(successors) {
+            is_named[self.live(id).index()] = true;
+        }
+        is_named
     }
 
     /// The blocks that take control other than by a direct edge.

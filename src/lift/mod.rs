@@ -8,7 +8,9 @@ mod table;
 
 use std::collections::BTreeSet;
 
-pub use graph::{Block, BlockId, CallCount, Destination, Edge, Exit, Graph, JumpTable, Step};
+pub use graph::{
+    Block, BlockId, CallCount, Destination, Edge, Exit, Graph, Inserted, JumpTable, NewCode, Place, Step,
+};
 pub use liveness::Liveness;
 
 use crate::arch::{Code, Flow, Usage};

@@ -3,28 +3,50 @@
 use std::path::{Path, PathBuf};
 
 use super::binary::{Binary, BinaryFile, fault};
+use super::counts;
 use super::format::{self, Content, Recorded};
 use super::model::Profile;
-use super::names::Names;
+use super::names::{LEAST_AGREEMENT, Names};
 use super::symbolize::symbolize;
 use super::trace::Trace;
 use crate::elf::Image;
 use crate::{Error, Options, Result};
 
-/// Two files are versions of one program if they share this much of their function names.
-const LEAST_AGREEMENT: f64 = 0.5;
 const ADVICE: &str = "name the binary that was profiled with profiled-binary (--binary to `hotlink profile`)";
 
-/// The sum of a link's profiles, and the names under which they would know the image's functions.
-pub fn load<'a>(options: &Options, image: Option<&Image<'a>>) -> Result<(Profile, Names<'a>)> {
+/// A link's profiles.
+#[derive(Default)]
+pub struct Loaded<'a> {
+    /// Their sum.
+    pub profile: Profile,
+    /// The names under which they would know the image's functions.
+    pub names: Names<'a>,
+    /// The files and folders that decide what they say.
+    pub dependencies: Vec<PathBuf>,
+}
+
+pub fn load<'a>(options: &Options, image: Option<&Image<'a>>) -> Result<Loaded<'a>> {
     if options.profile.is_empty() {
-        return Ok(Default::default());
+        return Ok(Loaded::default());
     }
     let names = image.map(Names::of);
+    let (mut files, mut folders) = (Vec::new(), Vec::new());
+    for path in &options.profile {
+        match path.is_dir() {
+            true => files.extend(
+                counts::files_for(path, image.zip(names.as_ref())).inspect(|_| folders.push(path.clone()))?,
+            ),
+            false => files.push(path.clone()),
+        }
+    }
     let loader =
         Loader { binary: options.profiled_binary.as_deref(), program: names.as_ref(), ..Loader::default() };
-    let (profile, _) = loader.load(options.profile.iter().map(|path| (1.0, path.as_path())))?;
-    Ok((profile, names.unwrap_or_default()))
+    let (profile, _) = loader.load(files.iter().map(|path| (1.0, path.as_path())))?;
+    if let Some(folder) = folders.first().filter(|_| files.is_empty()) {
+        return Err(Error::Declined(format!("{} holds no profile of this program", folder.display())));
+    }
+    let dependencies = files.into_iter().chain(folders).chain(options.profiled_binary.clone()).collect();
+    Ok(Loaded { profile, names: names.unwrap_or_default(), dependencies })
 }
 
 #[derive(Clone, Copy, Default)]
@@ -60,6 +82,15 @@ impl Loader<'_> {
     }
 
     fn read(&self, path: &Path, binary: Option<&Binary>, found: &mut Option<PathBuf>) -> Result<Profile> {
+        if path.is_dir() {
+            let files = counts::files_for(path, binary.map(|binary| (&binary.image, &binary.names)))?;
+            let profile = Profile::sum(files.iter().map(|file| counts::read(file)).collect::<Result<_>>()?);
+            return if files.is_empty() {
+                Err(fault(path, "the folder holds no profile of the program"))
+            } else {
+                Ok(profile)
+            };
+        }
         let profile = match (format::read(path)?, binary) {
             (Content::Counts(profile), _) => return Ok(profile),
             (Content::Addresses(trace), Some(binary)) => self.symbolize(trace, binary),
@@ -101,9 +132,10 @@ impl Loader<'_> {
         let Some(program) = self.program else {
             return open_recorded(&recording[0], |_| ()).map(|(file, ())| file);
         };
+        let stems = program.stems();
         let (mut best, mut first_failure) = (None, None);
         for recorded in recording {
-            match open_recorded(recorded, |binary| binary.names.agreement(program)) {
+            match open_recorded(recorded, |binary| binary.names.stems().agreement(&stems)) {
                 Ok((file, agreement))
                     if agreement > best.as_ref().map_or(LEAST_AGREEMENT, |&(_, best)| best) =>
                 {

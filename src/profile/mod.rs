@@ -10,6 +10,7 @@ mod annotate;
 pub mod bat;
 pub mod binary;
 mod bind;
+pub mod counts;
 mod format;
 mod infer;
 mod load;

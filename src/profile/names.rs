@@ -150,13 +150,39 @@ impl<'a> Names<'a> {
         self.globals.iter().map(|(name, address)| (*name, *address)).chain(locals)
     }
 
-    /// The share of names that two programs have in common, counted from the side where it is smaller.
-    pub fn agreement(&self, other: &Names) -> f64 {
-        let stems = |names: &Names| -> HashSet<u64> {
-            names.routines.par_iter().map(|routine| xxhash_rust::xxh3::xxh3_64(&stem(routine.name))).collect()
+    /// The routines that start in a range.
+    pub fn routines_in(&self, range: &Range<u64>) -> &[Routine<'a>] {
+        let rest =
+            &self.routines[self.routines.partition_point(|routine| routine.range.start < range.start)..];
+        &rest[..rest.iter().take_while(|routine| routine.range.start < range.end).count()]
+    }
+
+    pub fn stems(&self) -> Stems {
+        Stems::of(self.routines.iter().map(|routine| routine.name))
+    }
+}
+
+/// Two files are versions of one program if they share more than this of their function names.
+pub const LEAST_AGREEMENT: f64 = 0.5;
+
+/// A program's function names, as far as they outlast a rebuild and tell it from other programs.
+pub struct Stems(HashSet<u64>);
+
+impl Stems {
+    pub fn of<'n>(names: impl Iterator<Item = &'n [u8]>) -> Stems {
+        // Start-up code would make any two small programs look alike.
+        let is_start_up = |name: &[u8]| match name {
+            [b'_', b'Z' | b'R', ..] => false,
+            [b'_', ..] | b"frame_dummy" | b"call_weak_fn" | b"load_gp" => true,
+            _ => name.ends_with(b"register_tm_clones") || name.contains(&b'$'),
         };
-        let (ours, theirs) = (stems(self), stems(other));
-        ours.intersection(&theirs).count() as f64 / ours.len().max(theirs.len()).max(1) as f64
+        let own: Vec<&[u8]> = names.filter(|name| !is_start_up(symbol_name(name))).collect();
+        Stems(own.into_par_iter().map(|name| xxhash_rust::xxh3::xxh3_64(&stem(name))).collect())
+    }
+
+    /// The share that two programs have in common, counted from the side where it is smaller.
+    pub fn agreement(&self, other: &Stems) -> f64 {
+        self.0.intersection(&other.0).count() as f64 / self.0.len().max(other.0.len()).max(1) as f64
     }
 }
 

@@ -15,6 +15,7 @@ pub enum Reason {
     UnwindTable,
     ExceptionTable,
     NoScratchRegister,
+    AtomicSequence,
 }
 
 impl Reason {
@@ -56,6 +57,10 @@ impl Reason {
                 ("unwind-table", "Its unwind information is partial, overlapping or that of a signal frame.")
             }
             Reason::ExceptionTable => ("exception-table", "Its exception table is not in the usual format."),
+            Reason::AtomicSequence => (
+                "atomic-sequence",
+                "It has a load-reserved instruction whose store does not follow it, so counters might break the sequence.",
+            ),
             Reason::NoScratchRegister => (
                 "no-scratch-register",
                 "A jump or a load would be out of reach, and no register is free to extend it.",

@@ -7,6 +7,7 @@ mod decode;
 mod effects;
 mod encode;
 mod fingerprint;
+mod micro;
 
 use std::ops::Range;
 
@@ -46,14 +47,14 @@ impl AArch64 {
     pub fn new(checks_jumps: bool, checks_returns: bool) -> Self {
         let facts = Facts {
             instruction_alignment: 4,
+            longest_instruction: 4,
             trap: const { &0xd420_0020u32.to_le_bytes() },
             nops: const { &[&NOP.to_le_bytes()] },
             branch_reach: 1 << 15,
             jump_reach: 1 << 27,
             has_thunks: true,
             jump_scratch: Registers::of(&[16, 17]),
-            // x18 belongs to the platform.
-            general_scratch: Registers::ALL - Registers::of(&[18, FP, LR, SP]),
+            general_scratch: micro::GENERAL_SCRATCH,
             linkage_scratch: Registers::of(&[16, 17]),
             frame_registers: Registers::of(&[FP, SP]),
             dwarf_stack_pointer: gimli::AArch64::SP,

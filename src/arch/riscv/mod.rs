@@ -9,6 +9,7 @@ mod effects;
 mod encode;
 mod fingerprint;
 mod format;
+mod micro;
 
 use std::ops::Range;
 
@@ -60,6 +61,7 @@ impl RiscV {
     pub fn new(has_compressed: bool) -> Self {
         let facts = Facts {
             instruction_alignment: if has_compressed { 2 } else { 4 },
+            longest_instruction: 4,
             trap: if has_compressed { &[0, 0] } else { &[0x73, 0x10, 0x00, 0xc0] },
             nops: &[&[0x01, 0x00], &[0x13, 0, 0, 0]],
             branch_reach: 1 << 12,
@@ -67,7 +69,7 @@ impl RiscV {
             has_thunks: false,
             // Not ra or t0, through which a jump is predicted as a return, nor what unwinding relies on.
             jump_scratch: Registers::ALL - Registers::of(&[ZERO, RA, SP, 3, 4, 5, FP]),
-            general_scratch: Registers::ALL - Registers::of(&[ZERO, RA, SP, 3, 4, FP]),
+            general_scratch: micro::GENERAL_SCRATCH,
             linkage_scratch: Registers::of(&[T1]),
             frame_registers: Registers::of(&[SP, FP]),
             dwarf_stack_pointer: gimli::RiscV::SP,

@@ -30,6 +30,12 @@ pub(super) fn of(instruction: &Instruction) -> Effects {
         }
     }
     add_flags(instruction, &mut effects);
+    // A function that is called through a pointer, or through the GOT, follows the ABI and takes no flags.
+    if instruction.is_call_near_indirect()
+        || (instruction.is_jmp_near_indirect() && instruction.is_ip_rel_memory_operand())
+    {
+        effects.writes |= Registers::of(&[CARRY, OTHER_FLAGS]);
+    }
     match instruction.flow_control() {
         FlowControl::Call | FlowControl::IndirectCall | FlowControl::Interrupt => {
             let is_system_call = !instruction.is_call_near() && !instruction.is_call_near_indirect();

@@ -6,6 +6,7 @@ mod decode;
 mod effects;
 mod encode;
 mod fingerprint;
+mod micro;
 
 use std::ops::Range;
 
@@ -31,6 +32,7 @@ pub struct X86_64;
 
 static FACTS: Facts = Facts {
     instruction_alignment: 1,
+    longest_instruction: 15,
     trap: &[0xcc],
     nops: &[
         &[0x90],

@@ -15,6 +15,7 @@ use std::path::Path;
 
 pub use perf::Recorded;
 
+use super::counts;
 use super::model::Profile;
 use super::trace::Trace;
 use crate::{Error, Result};
@@ -34,6 +35,9 @@ pub fn read(path: &Path) -> Result<Content> {
     let mut file = File::open(path).map_err(Error::io(path))?;
     let mut bytes = Vec::new();
     (&file).take(perf::MAGIC.len() as u64).read_to_end(&mut bytes).map_err(Error::io(path))?;
+    if bytes.starts_with(counts::MAGIC) {
+        return counts::read(path).map(Content::Counts);
+    }
     // A recording may be larger than memory.
     let content = if bytes == perf::MAGIC {
         perf::read(file).map(Content::Recording)
@@ -54,7 +58,7 @@ fn parse(bytes: &[u8]) -> Result<Content, Fault> {
         b"---" | b"header:" | [b'#' | b'%', ..] => Content::Counts(yaml::read(text)?),
         _ => {
             return Err(Fault::new(
-                "not a profile: expected .hlprof, .fdata, YAML, pre-aggregated text or little-endian perf.data",
+                "not a profile: expected .hlcounts, .hlprof, .fdata, YAML, pre-aggregated text or little-endian perf.data",
             ));
         }
     };

@@ -1,0 +1,35 @@
+//! Chooses among the programs that count into one folder.
+
+use std::path::{Path, PathBuf};
+
+use super::read::CountsFile;
+use super::{EXTENSION, code_hash};
+use crate::elf::Image;
+use crate::profile::names::{LEAST_AGREEMENT, Names, Stems};
+use crate::{Error, Result};
+
+/// The files of the program with this very code; else those of the one that agrees with it on most function
+/// names. With no program given, all of them.
+pub fn files_for(folder: &Path, program: Option<(&Image, &Names)>) -> Result<Vec<PathBuf>> {
+    let entries =
+        std::fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> = entries.map_err(Error::io(folder))?;
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
+    paths.sort();
+    let Some((image, names)) = program else { return Ok(paths) };
+
+    let codes: Vec<u64> =
+        paths.iter().map(|path| Ok(CountsFile::open(path)?.description.code)).collect::<Result<_>>()?;
+    let mut chosen = code_hash(image);
+    if !codes.contains(&chosen) {
+        let (ours, mut best) = (names.stems(), LEAST_AGREEMENT);
+        for (path, &code) in paths.iter().zip(&codes) {
+            let routines = CountsFile::open(path)?.index()?.routines;
+            let agreement = ours.agreement(&Stems::of(routines.iter().map(|routine| &*routine.2)));
+            if agreement > best {
+                (chosen, best) = (code, agreement);
+            }
+        }
+    }
+    Ok(paths.into_iter().zip(codes).filter(|&(_, code)| code == chosen).map(|(path, _)| path).collect())
+}
