@@ -60,6 +60,9 @@ fn a_profile_folder_without_this_program() -> Result<()> {
         let note = link_both_ways(project, host, &flags, &["-Wl,--hotlink-profile=profiles"], "")?;
         assert_eq!(note.lines().count(), 1, "{note}");
         assert!(text(&project.read("app.d")?).starts_with("app: profiles "));
+        let insisting =
+            project.link(host).arg("-Wl,--hotlink-profile=profiles,--hotlink-require=90").fail()?;
+        assert_mentions(&insisting, &["--hotlink-require"]);
         assert_eq!(link_both_ways(project, host, &flags, &[], "--hotlink-profile=profiles")?, "");
         Ok(())
     })
@@ -90,4 +93,17 @@ fn version_questions_reach_the_host() -> Result<()> {
     }
     assert_eq!(project.hotlink().arg("--version").succeed()?.contains("lld 22"), cfg!(feature = "lld"));
     Ok(())
+}
+
+#[test]
+fn a_host_that_fails_only_with_relocations_does_not_break_a_build() -> Result<()> {
+    let project = Project::new("touchy-host")?;
+    project
+        .write_script("touchy-lld", r#"case $* in *--emit-relocs*) exit 3 ;; esac; exec ld.lld-22 "$@""#)?;
+    let linker = "-Wl,--hotlink-linker=./touchy-lld";
+    assert_mentions(
+        &link_both_ways(&project, Host::Lld, &[], &[linker], "--hotlink-shuffle=1")?,
+        &["when -q is added"],
+    );
+    project.link(Host::Lld).args([linker, SHUFFLE]).fail().map(drop)
 }

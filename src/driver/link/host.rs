@@ -36,6 +36,7 @@ pub enum Messages {
     Shown,
     /// For a second run of one link, whose warnings the user has seen.
     OnlyOnFailure,
+    Hidden,
 }
 
 pub struct Host {
@@ -133,7 +134,7 @@ impl Host {
         stdout: Option<&File>,
     ) -> Result<()> {
         let (mut command, _file) = self.command(arguments, line.had_response_file)?;
-        if messages == Messages::OnlyOnFailure {
+        if messages != Messages::Shown {
             command.stdout(Stdio::null()).stderr(Stdio::piped());
         }
         if let Some(file) = stdout {
@@ -143,7 +144,9 @@ impl Host {
         if ended.status.success() {
             return Ok(());
         }
-        io::stderr().write_all(&ended.stderr)?;
+        if messages == Messages::OnlyOnFailure {
+            io::stderr().write_all(&ended.stderr)?;
+        }
         if ended.status.signal().is_some() {
             print_error(&format!("{} died of {}", self.program.display(), ended.status));
         }

@@ -58,6 +58,8 @@ pub struct LinkLine {
     pub options: Vec<OsString>,
     /// Some option stands on the line itself.
     pub has_own_options: bool,
+    /// `require` stands on the line itself, so a plain link will not do.
+    pub insists: bool,
     /// The arguments as they came, if none of them is hotlink's.
     pub verbatim: Option<Vec<OsString>>,
     /// The line came in a response file, so it may be too long for `exec`.
@@ -102,6 +104,7 @@ impl LinkLine {
             }
         }
         line.has_own_options = line.options.len() > inherited;
+        line.insists = line.options[inherited..].iter().any(|option| value_of(option, "require").is_some());
         line.verbatim = (line.plain.len() == count).then_some(arguments);
         if let (Some(emulation), None) = (&line.emulation, line.triple()) {
             line.unserved = Some(format!("hotlink does not serve the machine {emulation}"));

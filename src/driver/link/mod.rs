@@ -37,8 +37,15 @@ pub fn run(flavor: Flavor, arguments: Vec<OsString>, built_in: Option<BuiltInLld
         return host.hand_over(&line);
     }
 
-    let Some(image) = host.link_for_rewrite(&line, options.build_id_size())? else {
-        return Ok(ExitCode::SUCCESS);
+    let image = match host.link_for_rewrite(&line, options.build_id_size()) {
+        Ok(Some(image)) => image,
+        Ok(None) => return Ok(ExitCode::SUCCESS),
+        // A setting for a whole build must not break a link that only our additions upset.
+        Err(_) if !line.has_own_options && host.run(&line, &line.plain, Messages::Hidden, None).is_ok() => {
+            note(&format!("{} is linked as usual: the linker fails when -q is added", line.output.display()));
+            return Ok(ExitCode::SUCCESS);
+        }
+        Err(error) => return Err(error),
     };
     let rewritten = options.rewrite(image.bytes());
     let name = image.into_name();
@@ -47,6 +54,9 @@ pub fn run(flavor: Flavor, arguments: Vec<OsString>, built_in: Option<BuiltInLld
             output.warnings().for_each(|warning| warn(&warning));
             dependency_file::amend(&line, &name, &output.dependencies())?;
             files::replace(&line.output, output.image(), files::EXECUTABLE)?;
+        }
+        Err(failure) if failure.status == HOTLINK_DECLINED && line.insists => {
+            bail!("cannot link {}: --hotlink-require is not met: {failure}", line.output.display());
         }
         Err(failure) if failure.status == HOTLINK_DECLINED => {
             note_plain_link(&line, &failure.message);
