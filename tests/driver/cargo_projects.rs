@@ -20,7 +20,7 @@ const LIBRARY: &str = r#"
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn steps(n: u64) -> usize {
-    std::iter::successors(Some(n), |&n| (n > 1).then(|| if n % 2 == 0 { n / 2 } else { 3 * n + 1 })).count() - 1
+    core::iter::successors(Some(n), |&n| (n > 1).then(|| if n % 2 == 0 { n / 2 } else { 3 * n + 1 })).count() - 1
 }"#;
 
 fn workspace(name: &str, settings: &str, config: &str) -> Result<Project> {
@@ -86,7 +86,10 @@ fn the_three_steps_compile_once() -> Result<()> {
 
 #[test]
 fn a_cdylib_is_optimized_and_an_untrained_program_is_not() -> Result<()> {
-    let project = workspace("cargo-cdylib", "", "")?;
+    let project = workspace("cargo-cdylib", "[profile.release]\npanic = 'abort'", "")?;
+    // Two tiny programs that both hold `std` would pass for versions of one.
+    let handler = "#[panic_handler] fn stop(_: &core::panic::PanicInfo) -> ! { loop {} }";
+    project.write("plugin/src/lib.rs", format!("#![no_std]\n{handler}{LIBRARY}"))?;
     let library = project.path("target/release/libplugin.so");
     cargo(&project, "hotlink instrument --lib").finish()?;
     let preloaded =

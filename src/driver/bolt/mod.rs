@@ -102,7 +102,10 @@ fn instrument(flags: &Flags, options: &mut Options) -> Result<()> {
     if flags.is_on("instrumentation-file-append-pid") {
         file.push(".0.fdata");
     }
-    options.instrument = Some(file.into());
+    let file = Path::new(&file);
+    options.instrument = Some(files::folder_of(file).into());
+    options.instrument_file_name =
+        Some(file.file_name().context("-instrumentation-file names no file")?.into());
     options.instrument_atomic = flags.is_on("conservative-instrumentation");
     Ok(())
 }
