@@ -156,7 +156,8 @@ impl Profile {
         let weight = |((number, function), entries): ((u32, &Function), u64)| {
             let branches = self.branches_from(number).iter().map(|branch| branch.count);
             let samples = self.samples_in(number).iter().map(|sample| sample.count);
-            if function.name.ends_with(b"@PLT") { 0 } else { total(branches.chain(samples).chain([entries])) }
+            let is_stub = function.name.ends_with(b"@PLT") || function.name.starts_with(b"__BOLT_PSEUDO_");
+            if is_stub { 0 } else { total(branches.chain(samples).chain([entries])) }
         };
         (0..).zip(&self.functions).zip(self.entry_counts()).map(weight).collect()
     }

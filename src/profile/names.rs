@@ -112,14 +112,14 @@ impl<'a> Names<'a> {
         split_local(spelled).and_then(count).is_some_and(|count| count > 1)
     }
 
-    /// For a local, the form with the file, which is the less likely to change between releases.
+    /// A local with namesakes gets the form with the file, which is the less likely to change between releases.
     pub fn spell(&self, routine: &Routine) -> Box<[u8]> {
         let namesakes = self.locals.get(routine.name).map_or(&[][..], Vec::as_slice);
         let Some(position) = namesakes.iter().position(|local| local.symbol.index == routine.symbol.index)
         else {
             return routine.name.into();
         };
-        let file = namesakes[position].file;
+        let file = if namesakes.len() > 1 { namesakes[position].file } else { &[] };
         let number =
             namesakes[..=position].iter().filter(|local| file.is_empty() || local.file == file).count();
         let separator = if file.is_empty() { "" } else { "/" };

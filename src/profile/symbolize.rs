@@ -53,6 +53,21 @@ impl Piece<'_> {
             shape: Some(self.map.as_ref().map_or(&self.sketch.shape, PartMap::shape).clone()),
         }
     }
+
+    /// The block boundaries that a straight run crosses.
+    fn fall_throughs(&self, function: u32, first: u64, last: u64, count: u64) -> Vec<Branch> {
+        let at = |offset| Location { function, offset };
+        let fall_through = |(from, to)| Branch { from: at(from), to: at(to), count, mispredicted: 0 };
+        if let Some(map) = &self.map {
+            return map.edges_in_run(first, last).map(fall_through).collect();
+        }
+        let sketch = &self.sketch;
+        let block_of = |address| sketch.shape.block_at(sketch.offset_of(address)).unwrap_or(0);
+        let boundary = |block| {
+            (sketch.offset_of(sketch.last_insn(block).address), sketch.shape.blocks[block + 1].offset)
+        };
+        (block_of(first)..block_of(last)).map(boundary).map(fall_through).collect()
+    }
 }
 
 struct Symbolizer<'a> {
@@ -104,6 +119,17 @@ impl<'a> Symbolizer<'a> {
         Some(Location { function, offset })
     }
 
+    /// Where the code at `address` leads, if it is a stub or a trampoline that a rewrite added. The branch that
+    /// came there stands for the whole way.
+    fn detour_at(&self, address: u64) -> Option<u64> {
+        let (_, Piece { routine, sketch, map, .. }) = self.piece_at(address)?;
+        let (map, index) = (map.as_ref()?, sketch.insn_at(address)?);
+        let is_stub = self.binary.names.routines[*routine].name.ends_with(b".stub");
+        let is_apart = sketch.insns[..index].last().is_none_or(|before| !before.continues());
+        let is_added = is_stub || (is_apart && !map.has_entry_at(address));
+        Some(&sketch.insns[index]).filter(|insn| is_added && insn.flow == Flow::Jump).map(|jump| jump.target)
+    }
+
     fn add_branch(
         &self,
         branches: &mut Vec<Branch>,
@@ -121,14 +147,11 @@ impl<'a> Symbolizer<'a> {
             }
             return;
         }
-        // The call that led to a stub already counts as one to its function.
-        let owner = |address| self.piece_at(address).map(|(_, piece)| piece.owner);
-        let is_stub = |(_, piece): (u32, &Piece)| {
-            piece.map.is_some() && self.binary.names.routines[piece.routine].name.ends_with(b".stub")
-        };
-        if self.piece_at(from).is_some_and(is_stub) {
+        if self.detour_at(from).is_some() {
             return;
         }
+        let to = self.detour_at(to).unwrap_or(to);
+        let owner = |address| self.piece_at(address).map(|(_, piece)| piece.owner);
         let is_call = owner(from) != owner(to) || source.is_some_and(Insn::is_call);
         let to = self.locate(to, if is_call { PartMap::callee_offset } else { PartMap::input_offset });
         let from = self.locate(from, PartMap::source_offset);
@@ -138,23 +161,23 @@ impl<'a> Symbolizer<'a> {
         }
     }
 
-    fn add_run(&self, branches: &mut Vec<Branch>, first: u64, last: u64, count: u64) {
-        let Some((function, Piece { sketch, map, .. })) = self.piece_at(first) else { return };
-        let Some((start, end)) = sketch.insn_at(first).zip(sketch.insn_at(last)) else { return };
-        // An interrupt can make a run that no program could have taken.
-        if sketch.insns[start..end].iter().any(|insn| !insn.continues()) {
-            return;
+    fn add_run(&self, branches: &mut Vec<Branch>, mut first: u64, last: u64, count: u64) {
+        while let Some((function, piece)) = self.piece_at(first) {
+            let end = self.binary.names.routines[piece.routine].range.end;
+            // An interrupt can make a run that no program could have taken.
+            let later = piece.sketch.insn_at(first).map_or(&[][..], |start| &piece.sketch.insns[start..]);
+            if later.iter().take_while(|insn| insn.end() <= last).any(|insn| !insn.continues()) {
+                return;
+            }
+            branches.extend(piece.fall_throughs(function, first, last.min(end - 1), count));
+            if last < end {
+                return;
+            }
+            // Hand-written code may run on into the next symbol.
+            let from = later.last().and_then(|insn| self.locate(insn.address, PartMap::source_offset));
+            let ends = from.zip(self.locate(end, PartMap::callee_offset));
+            branches.extend(ends.map(|(from, to)| Branch { from, to, count, mispredicted: 0 }));
+            first = end;
         }
-        let at = |offset| Location { function, offset };
-        let fall_through = |(from, to)| Branch { from: at(from), to: at(to), count, mispredicted: 0 };
-        if let Some(map) = map {
-            branches.extend(map.edges_in_run(first, last).map(fall_through));
-            return;
-        }
-        let block_of = |insn: usize| sketch.blocks.partition_point(|block| block.insns.end <= insn);
-        let boundary = |block| {
-            (sketch.offset_of(sketch.last_insn(block).address), sketch.shape.blocks[block + 1].offset)
-        };
-        branches.extend((block_of(start)..block_of(end)).map(boundary).map(fall_through));
     }
 }

@@ -150,10 +150,12 @@ impl Tally {
         }
     }
 
-    /// Takes the counts as they are, and adds the fall-throughs that the profile had no block boundary for.
+    /// Takes the counts as they are.
     pub fn apply(&self, graph: &mut Graph) {
         let mut inflow: Vec<u64> = self.blocks.iter().map(|block| block.arrivals).collect();
-        for (&(from, to), &count) in &self.edges {
+        let mut edges: Vec<_> = self.edges.iter().collect();
+        edges.sort_unstable_by_key(|&(&(from, to), _)| (from, to.block()));
+        for (&(from, to), &count) in edges {
             match &mut graph[from].exit {
                 Exit::Dispatch { edges, .. } => edges.push(Edge { to, count }),
                 exit => {
@@ -171,29 +173,40 @@ impl Tally {
             Some(CallCount { block, site, callee: callee?, count })
         };
         graph.calls = calls.into_iter().filter_map(call_count).collect();
+        self.explain_backwards(graph, &inflow);
+        self.explain_forwards(graph, inflow);
+    }
 
+    /// A block that ran, though nothing is known to lead to it, was fallen into.
+    fn explain_backwards(&self, graph: &mut Graph, inflow: &[u64]) {
         for id in graph.ids().rev() {
-            let block = &mut graph[id];
-            if let Exit::Dispatch { edges, .. } = &mut block.exit {
-                edges.sort_unstable_by_key(|edge| edge.to.block());
-            }
-            block.count = block.count.max(total(block.exit.edges().map(|edge| edge.count)));
-            let unexplained = block.count.saturating_sub(inflow[id.index()]);
-            if inflow[id.index()] == 0 && !self.blocks[id.index()].is_landing && id.0 > 0 {
-                let mut ways_in =
+            let count = graph[id].count.max(total(graph[id].exit.edges().map(|edge| edge.count)));
+            graph[id].count = count;
+            let known = &self.blocks[id.index()];
+            if inflow[id.index()] == 0 && !known.is_landing && !known.is_stale && id.0 > 0 {
+                let ways_in =
                     graph[BlockId(id.0 - 1)].exit.edges_mut().filter(|edge| edge.to.block() == Some(id));
-                ways_in.next().into_iter().for_each(|edge| edge.count = unexplained);
+                ways_in.take(1).for_each(|edge| edge.count = count);
             }
         }
+    }
+
+    /// A block with one way out took it, unless it has a call that may not have returned.
+    fn explain_forwards(&self, graph: &mut Graph, mut inflow: Vec<u64>) {
         for id in graph.ids() {
             let may_stop = graph.insns(&graph[id]).any(|insn| insn.may_not_return());
             let block = &mut graph[id];
             block.count = block.count.max(inflow[id.index()]);
             if let Exit::Goto(edge @ Edge { count: 0, .. }) = &mut block.exit
                 && !may_stop
+                && !self.blocks[id.index()].is_stale
             {
                 edge.count = block.count;
-                edge.to.block().inspect(|next| increase(&mut inflow[next.index()], edge.count));
+                if let Some(next) = edge.to.block() {
+                    let count = edge.count;
+                    increase(&mut inflow[next.index()], count);
+                    graph[next].count = graph[next].count.max(count);
+                }
             }
         }
     }

@@ -149,6 +149,12 @@ impl PartMap<'_> {
         first.map(|entry| entry.input).or_else(|| self.input_offset(address))
     }
 
+    pub fn has_entry_at(&self, address: u64) -> bool {
+        self.entries_up_to(address)
+            .last()
+            .is_some_and(|entry| self.part.address + u64::from(entry.output) == address)
+    }
+
     /// The edges between input blocks that a straight run through the output takes.
     pub fn edges_in_run(&self, first: u64, last: u64) -> impl Iterator<Item = (u32, u32)> {
         let entries = &self.entries_up_to(last)[self.entries_up_to(first).len().saturating_sub(1)..];

@@ -59,8 +59,8 @@ fn describe(program: &Program, body: &Body) -> Option<(note::Function, Vec<Part>
     }
 
     // Tools look an address up by its symbol, so each symbol gets a part of its own.
-    let mut symbols: Vec<u64> =
-        body.parts().map(|part| part.address).chain(entries.iter().copied()).collect();
+    let hot_entries = entries.iter().copied().filter(|entry| body.hot.range().contains(entry));
+    let mut symbols: Vec<u64> = body.parts().map(|part| part.address).chain(hot_entries.clone()).collect();
     symbols.sort_unstable();
     symbols.dedup();
     marks.all.sort_by_key(|&(address, ..)| address);
@@ -69,7 +69,7 @@ fn describe(program: &Program, body: &Body) -> Option<(note::Function, Vec<Part>
     let mut hot_part = parts.remove(symbols.binary_search(entries.first()?).ok()?);
 
     // Blocks that are gone lie just past the symbol's end, where no address finds them.
-    let later_entries = entries.iter().copied().filter(|&entry| entry > hot_part.address);
+    let later_entries = hot_entries.filter(|&entry| entry > hot_part.address);
     let output = (later_entries.fold(body.hot.range().end, u64::min) - hot_part.address) as u32;
     let gone = sketch.shape.blocks.iter().zip(&marks.is_placed).filter(|(_, is_placed)| !**is_placed);
     hot_part.entries.extend(gone.map(|(block, _)| Entry {

@@ -12,9 +12,11 @@ const UNLIKELY: i64 = 100 * INSTRUCTION;
 /// Where nothing else decides, the compiler's layout is the best guess, and loops turn no more than they must.
 const FORWARD_JUMP: i64 = INSTRUCTION / 2;
 const BACKWARD_JUMP: i64 = 2 * INSTRUCTION;
+/// Code that a release adds is more often a check that fails than one that passes, so flow goes round it.
+const NEW_BLOCK: i64 = INSTRUCTION;
 /// A count that was measured is sooner too low than too high.
-const BELOW_KNOWN_COUNT: i64 = 40 * INSTRUCTION;
-const ABOVE_KNOWN_COUNT: i64 = 30 * INSTRUCTION;
+const BELOW_KNOWN_COUNT: i64 = 200 * INSTRUCTION;
+const ABOVE_KNOWN_COUNT: i64 = 150 * INSTRUCTION;
 
 /// The slope of `count - estimate * ln(count)` for one instruction, up to so many eighths of the estimate.
 const POISSON_SLOPES: &[(i64, i64)] =
@@ -36,7 +38,8 @@ impl Price {
         let rarity = if block.is_unlikely { UNLIKELY } else { 0 };
         let weight = duration as i64;
         match block.evidence {
-            Evidence::None => Price::linear(1 + rarity),
+            Evidence::None if block.instructions == 0 => Price::linear(0),
+            Evidence::None => Price::linear(NEW_BLOCK + weight.min(NEW_BLOCK) + rarity),
             Evidence::Count(count) => Price::around(count),
             Evidence::Samples(0) => Price::linear(INSTRUCTION * weight + rarity),
             Evidence::Samples(samples) => {

@@ -1,0 +1,65 @@
+//! Recordings by the real `perf`.
+
+use std::env::consts::ARCH;
+use std::fs;
+
+use anyhow::Result;
+
+use crate::app::App;
+use crate::support::Run;
+
+const RECORD: &str = "record -q -N -e cpu-clock:u -F 10000";
+const TWO_PROCESSES: [&str; 3] = ["sh", "-c", "./app 5000000 >&2 & ./app 5000000 >&2; wait"];
+
+#[test]
+fn files_pipes_and_compressed_recordings_of_a_position_independent_program_are_read() -> Result<()> {
+    let app = App::new("perf", ARCH)?;
+    app.build("app", &["-pie"])?;
+    app.command("perf", &format!("{RECORD} -o plain.data")).args(TWO_PROCESSES).finish()?;
+    app.command("perf", &format!("{RECORD} -z -g -o compressed.data")).args(TWO_PROCESSES).finish()?;
+    app.write(
+        "piped.data",
+        app.command("perf", &format!("{RECORD} -o -")).args(TWO_PROCESSES).finish()?.stdout,
+    )?;
+    for recording in ["plain.data", "compressed.data", "piped.data"] {
+        let script = app.command("perf", &format!("script -G -F ip,sym -i {recording}")).succeed()?;
+        let expected = script.lines().filter(|line| line.ends_with(" classify")).count() as u64;
+        let report = app.optimize("app", &format!("--profile {recording}"))?;
+        assert_eq!(
+            crate::app::moved(&report, "classify").and_then(|it| it["weight"].as_u64()),
+            Some(expected)
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_shared_object_finds_its_own_samples() -> Result<()> {
+    let app = App::new("perf-shared", ARCH)?;
+    app.build("libapp.so", &["-shared", "-fPIC", "-Wl,-Bsymbolic"])?;
+    app.command("gcc", "-o app -L. -lapp -Wl,-rpath,$ORIGIN").finish()?;
+    app.command("perf", &format!("{RECORD} -o perf.data")).args(TWO_PROCESSES).finish()?;
+    app.rewrite("libapp.so", "--profile perf.data")?;
+    let expected = app.command("./app", "1000").succeed()?;
+    fs::rename(app.folder.join("fast"), app.folder.join("libapp.so"))?;
+    assert_eq!(app.command("./app", "1000").succeed()?, expected);
+    Ok(())
+}
+
+#[test]
+fn a_missing_or_rebuilt_binary_is_an_error_that_names_the_option() -> Result<()> {
+    let app = App::new("perf-moved", ARCH)?;
+    app.command("perf", &format!("{RECORD} -o perf.data")).args(TWO_PROCESSES).finish()?;
+    fs::rename(app.folder.join("app"), app.folder.join("kept"))?;
+    let complaint =
+        |options: &str| app.hotlink(&format!("rewrite kept -o fast --profile perf.data {options}")).fail();
+    let missing = complaint("")?;
+    app.build("app", &["-no-pie", "-DNEXT_RELEASE"])?;
+    let (rebuilt, wrong) = (complaint("")?, complaint("--profiled-binary app")?);
+    for (complaint, cause) in
+        [(missing, "No such file"), (rebuilt, "was sampled with build ID"), (wrong, "no samples")]
+    {
+        assert!(complaint.contains("profiled-binary") && complaint.contains(cause), "{complaint}");
+    }
+    app.optimize("app", "--profile perf.data --profiled-binary kept").map(drop)
+}

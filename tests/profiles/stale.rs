@@ -1,0 +1,61 @@
+//! The profile of one release, used for the next.
+
+use anyhow::Result;
+
+use crate::app::{App, moved, percent};
+use crate::support::{self, ARCHES, Run};
+use crate::tracer::Trace;
+
+#[test]
+fn an_old_profile_keeps_nearly_all_the_gain_in_every_format() -> Result<()> {
+    for arch in ARCHES {
+        let app = App::new("stale", arch)?;
+        app.build("next", &["-no-pie", "-DNEXT_RELEASE"])?;
+        app.write("old.data", Trace::of(&app, "app")?.with_branch_stacks()?)?;
+        let plain = Trace::of(&app, "next")?;
+        app.write("new.data", plain.with_branch_stacks()?)?;
+        app.optimize("next", "--profile new.data")?;
+        let gain = || {
+            Ok::<_, anyhow::Error>(
+                plain.branches.len().saturating_sub(Trace::of(&app, "fast")?.branches.len()),
+            )
+        };
+        let fresh_gain = gain()?;
+
+        for profile in ["old.hlprof", "old.yaml", "old.fdata"] {
+            app.hotlink(&format!("profile convert old.data -o {profile}")).finish()?;
+            let report = app.optimize("next", &format!("--profile {profile}"))?;
+            assert!(
+                moved(&report, "scramble").is_some(),
+                "{arch}, {profile}: the renamed function was not found"
+            );
+            assert!(
+                percent(&report, "inferred") > 10.0 && percent(&report, "lost") < 5.0,
+                "{arch}, {profile}: {}",
+                report["profile"]
+            );
+            let kept = gain()?;
+            assert!(100 * kept >= 85 * fresh_gain, "{arch}, {profile}: {kept} of {fresh_gain}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn losing_more_than_half_of_a_profile_is_a_warning() -> Result<()> {
+    let app = App::new("lost", "x86_64")?;
+    for (gone, warns) in [(99, false), (300, true)] {
+        app.write(
+            "app.fdata",
+            format!("0 [unknown] 0 1 classify 0 0 100\n0 [unknown] 0 1 gone 0 0 {gone}\n"),
+        )?;
+        let printed = support::text(&app.hotlink("rewrite app -o fast --profile app.fdata").finish()?.stderr);
+        assert_eq!(
+            printed.contains("warning: 75% of the profile's weight matches no code"),
+            warns,
+            "{printed}"
+        );
+        assert_eq!(printed.is_empty(), !warns);
+    }
+    Ok(())
+}

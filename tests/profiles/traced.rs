@@ -1,0 +1,86 @@
+//! Profiles made from a traced run, whose true counts are known, on every instruction set.
+
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::app::{App, calls_to, moved, percent};
+use crate::support::{ARCHES, Run};
+use crate::tracer::Trace;
+
+#[test]
+fn branch_stacks_give_the_true_calls_and_fewer_taken_branches() -> Result<()> {
+    for arch in ARCHES {
+        let app = App::new("stacks", arch)?;
+        let plain = Trace::of(&app, "app")?;
+        app.write("perf.data", plain.with_branch_stacks()?)?;
+        app.hotlink("profile convert perf.data -o app.fdata").finish()?;
+        let fdata = app.read("app.fdata")?;
+        assert_eq!(["classify", "rare", "never"].map(|name| calls_to(&fdata, name)), [320, 20, 0], "{arch}");
+
+        let report = app.optimize("app", "--profile perf.data")?;
+        assert_eq!(percent(&report, "exact"), 100.0, "{arch}");
+        assert!(moved(&report, "classify").is_some_and(|classify| classify["cold"].is_object()), "{arch}");
+        assert!(Trace::of(&app, "fast")?.branches.len() + 500 < plain.branches.len(), "{arch}");
+    }
+    Ok(())
+}
+
+#[test]
+fn plain_samples_help_when_dense_and_do_little_harm_when_sparse() -> Result<()> {
+    for arch in ARCHES {
+        let app = App::new("samples", arch)?;
+        let plain = Trace::of(&app, "app")?;
+        for (period, most_percent) in [(7, 90), (397, 105)] {
+            app.write("perf.data", plain.with_samples(period)?)?;
+            app.hotlink("profile convert perf.data -o app.fdata").finish()?;
+            assert!(app.read("app.fdata")?.starts_with("no_lbr cycles\n"));
+            app.optimize("app", "--profile app.fdata")?;
+            let (before, after) = (plain.branches.len(), Trace::of(&app, "fast")?.branches.len());
+            assert!(100 * after <= most_percent * before, "{arch}, period {period}: {before} became {after}");
+        }
+    }
+    Ok(())
+}
+
+fn counted(report: &Value) -> [&Value; 3] {
+    ["executed_branches", "taken_branches", "calls"].map(|key| &report["stats"]["before"][key])
+}
+
+#[test]
+fn a_trace_of_the_optimized_program_translates_back_to_the_same_counts() -> Result<()> {
+    for arch in ARCHES {
+        let app = App::new("bat", arch)?;
+        app.write("plain.txt", Trace::of(&app, "app")?.aggregated())?;
+        let first = app.optimize("app", "--profile plain.txt --profiled-binary app")?;
+        // A shuffle sends hot paths through cold parts.
+        for options in ["--profile plain.txt --profiled-binary app", "--shuffle 1", "--shuffle 2"] {
+            app.hotlink(&format!("rewrite app -o deployed --bat {options}")).finish()?;
+            let trace = Trace::of(&app, "deployed")?;
+            app.write("deployed.txt", trace.aggregated())?;
+            let second = app.optimize("app", "--profile deployed.txt --profiled-binary deployed")?;
+            assert_eq!(percent(&second, "exact"), 100.0, "{arch}, {options}");
+            for (first, second) in counted(&first).into_iter().zip(counted(&second)) {
+                // Start-up code runs once, and some of it has no symbol of its own.
+                let difference = first.as_u64().zip(second.as_u64()).map(|(a, b)| a.abs_diff(b));
+                assert!(difference.is_some_and(|it| it < 10), "{arch}, {options}: {first} became {second}");
+            }
+
+            app.write("perf.data", trace.with_samples(1)?)?;
+            app.hotlink("profile convert perf.data -o samples.fdata").finish()?;
+            let samples = app.read("samples.fdata")?;
+            assert!(!samples.contains(".cold") && !samples.contains(".stub"), "{arch}, {options}: {samples}");
+            assert!(samples.contains("1 rare/1 0 20\n"), "{arch}, {options}: {samples}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_optimized_program_without_the_note_is_refused() -> Result<()> {
+    let app = App::new("no-bat", "x86_64")?;
+    app.optimize("app", "--shuffle 1")?;
+    app.write("perf.data", Trace::of(&app, "fast")?.with_samples(7)?)?;
+    let complaint = app.hotlink("rewrite app -o again --profile perf.data").fail()?;
+    assert!(complaint.contains("optimized without the `bat` option"), "{complaint}");
+    Ok(())
+}
