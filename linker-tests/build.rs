@@ -114,7 +114,7 @@ impl<'a> Workspace<'a> {
             Some(option) => link
                 .args(self.host.hosted())
                 .args(["-Xlinker", &format!("--hotlink-{option}")])
-                .arg(format!("-Wl,--hotlink-report={name}.json")),
+                .arg(format!("-Wl,--hotlink-verify,--hotlink-report={name}.json")),
         };
         linked.messages += &text(&link.finish()?.stderr);
         linked.files.push(linked.folder.join(name));

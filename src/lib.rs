@@ -17,6 +17,7 @@ mod report;
 mod runtime;
 mod select;
 mod unwind;
+mod verify;
 
 use std::path::PathBuf;
 
@@ -86,6 +87,9 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     })?;
     let output =
         report.stage("emit", || emit::emit(&program, &plan, options, &mut layout, instrumented.as_ref()))?;
+    if options.verify {
+        report.stage("verify", || verify::verify(bytes, &output))?;
+    }
 
     let keeps_debug_info = !options.host.strip_all && !options.host.strip_debug;
     if keeps_debug_info && image.section_named(".debug_info").is_some() && !layout.bodies.is_empty() {

@@ -49,6 +49,10 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
 
+    /// Check the output against the input, and fail if they do not behave alike
+    #[arg(long)]
+    pub verify: bool,
+
     /// How to order the blocks of a function
     #[arg(long, value_name = "ALGORITHM", default_value = "ext-tsp")]
     pub reorder_blocks: BlockOrder,

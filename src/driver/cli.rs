@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{BuiltInLld, bisect, bolt, linker_dir, manual, profile, rewrite};
+use super::{BuiltInLld, bisect, bolt, linker_dir, manual, profile, rewrite, verify};
 
 const ON_A_LINK_LINE: &str = r#"On a link line, and in HOTLINK_FLAGS, each option --NAME of `hotlink rewrite` is --hotlink-NAME:
 
@@ -33,6 +33,8 @@ enum Command {
     /// Merge, convert and look at profiles
     #[command(subcommand)]
     Profile(profile::Command),
+    /// Check a rewrite independently of the code that made it
+    Verify(verify::Arguments),
     /// Find the function whose rewrite makes a test fail
     Bisect(Box<bisect::Arguments>),
     /// Take an llvm-bolt command line
@@ -55,6 +57,7 @@ pub fn run(arguments: Vec<OsString>, built_in: Option<BuiltInLld>) -> Result<Exi
         Command::Bolt { words } => bolt::llvm_bolt(&words)?,
         Command::Manual(arguments) => manual::run(&arguments, command)?,
         Command::Rewrite(arguments) => rewrite::run(&arguments)?,
+        Command::Verify(arguments) => verify::run(&arguments)?,
         Command::Profile(command) => profile::run(&command)?,
     }
     Ok(ExitCode::SUCCESS)

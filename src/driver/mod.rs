@@ -11,6 +11,7 @@ mod linker_dir;
 mod manual;
 mod profile;
 mod rewrite;
+mod verify;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::ExitStatusExt;

@@ -1,0 +1,232 @@
+//! What an unwinder would find at each address, as digests that can be compared across images.
+
+use std::hash::{BuildHasher, Hash};
+use std::ops::Range;
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use gimli::{CfaRule, CieOrFde, EndianSlice, LittleEndian, RegisterRule, UnwindSection};
+use object::elf;
+
+use super::image::Image;
+use super::lsda::{self, CallSite};
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+type Fde<'a> = gimli::FrameDescriptionEntry<Bytes<'a>>;
+
+pub struct Frames<'a> {
+    section: gimli::EhFrame<Bytes<'a>>,
+    bases: gimli::BaseAddresses,
+    address: u64,
+    cies: HashMap<usize, gimli::CommonInformationEntry<Bytes<'a>>>,
+    /// The code that each FDE covers, and its offset, by address.
+    index: Vec<(Range<u64>, usize)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Rules {
+    /// How to find the caller's stack pointer and address.
+    pub caller: u64,
+    pub registers: u64,
+}
+
+/// One FDE, evaluated.
+pub struct Frame {
+    pub range: Range<u64>,
+    /// The end of each row, and its rules. Empty if they cannot be evaluated.
+    pub rows: Vec<(u64, Rules)>,
+    pub personality: u64,
+    /// `None` without an exception table.
+    pub sites: Option<Vec<CallSite>>,
+}
+
+/// Lets `remember_state` nest to any depth.
+struct Storage;
+
+impl gimli::UnwindContextStorage<usize> for Storage {
+    type Rules = Vec<(gimli::Register, RegisterRule<usize>)>;
+    type Stack = Vec<gimli::UnwindTableRow<usize, Self>>;
+}
+
+pub fn digest(value: impl Hash) -> u64 {
+    foldhash::quality::FixedState::default().hash_one(value)
+}
+
+impl<'a> Frames<'a> {
+    pub fn parse(image: &Image<'a>) -> gimli::Result<Self> {
+        let range = image.section_named(b".eh_frame").map_or(0..0, |section| section.range.clone());
+        let bytes = image.bytes(&range).unwrap_or_default();
+        let mut section = gimli::EhFrame::new(bytes, LittleEndian);
+        if image.machine() == elf::EM_AARCH64 {
+            section.set_vendor(gimli::Vendor::AArch64);
+        }
+        let bases = gimli::BaseAddresses::default().set_eh_frame(range.start);
+        let (mut cies, mut index) = (HashMap::default(), Vec::new());
+        let mut entries = section.entries(&bases);
+        while let Some(entry) = entries.next()? {
+            match entry {
+                CieOrFde::Cie(cie) => drop(cies.insert(cie.offset(), cie)),
+                CieOrFde::Fde(partial) => {
+                    let fde = partial.parse(|section, bases, offset| {
+                        cies.get(&offset.0)
+                            .cloned()
+                            .map_or_else(|| section.cie_from_offset(bases, offset), Ok)
+                    })?;
+                    index.push((fde.initial_address()..fde.end_address(), fde.offset()));
+                }
+            }
+        }
+        index.retain(|(range, _)| !range.is_empty());
+        index.sort_by_key(|(range, _)| range.start);
+        index.dedup_by_key(|(range, _)| range.start);
+        Ok(Frames { section, bases, address: range.start, cies, index })
+    }
+
+    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.index.iter().map(|(range, _)| range.clone())
+    }
+
+    /// The FDE that a binary search finds for `address`.
+    fn position(&self, address: u64) -> Option<usize> {
+        let position = self.index.partition_point(|(range, _)| range.start <= address).checked_sub(1)?;
+        self.index[position].0.contains(&address).then_some(position)
+    }
+
+    fn fde(&self, position: usize) -> Option<Fde<'a>> {
+        let cie = |section: &gimli::EhFrame<_>, bases: &_, offset: gimli::EhFrameOffset| {
+            self.cies.get(&offset.0).cloned().map_or_else(|| section.cie_from_offset(bases, offset), Ok)
+        };
+        self.section.fde_from_offset(&self.bases, self.index[position].1.into(), cie).ok()
+    }
+
+    /// Whether `other` has the FDE at `address`, with the same instructions and the same exception table.
+    pub fn is_kept_in(&self, other: &Frames, address: u64) -> bool {
+        fn summary(frames: &Frames, address: u64) -> Option<impl PartialEq + use<>> {
+            let fde = frames.fde(frames.position(address)?)?;
+            let Frame { range, rows, personality, .. } = frames.evaluate(&fde);
+            Some((range, rows, personality, frames.exception_table(&fde)))
+        }
+        summary(self, address) == summary(other, address)
+    }
+
+    fn exception_table(&self, fde: &Fde) -> Option<u64> {
+        // A null pointer stays 0 under a relative encoding, but gimli adds the field's address to it.
+        let own = self.address + fde.offset() as u64;
+        let is_null = |table: &u64| *table == 0 || (own..own + fde.entry_len() as u64 + 4).contains(table);
+        fde.lsda().map(gimli::Pointer::pointer).filter(|table| !is_null(table))
+    }
+
+    fn evaluate(&self, fde: &Fde<'a>) -> Frame {
+        let personality = fde.personality().map(|pointer| (pointer.direct().is_ok(), pointer.pointer()));
+        Frame {
+            range: fde.initial_address()..fde.end_address(),
+            rows: self.rows(fde).unwrap_or_default(),
+            personality: digest(personality),
+            sites: None,
+        }
+    }
+
+    fn rows(&self, fde: &Fde<'a>) -> gimli::Result<Vec<(u64, Rules)>> {
+        let expression = |expression: &gimli::UnwindExpression<usize>| {
+            digest(expression.get(&self.section).map(|bytes| bytes.0.slice()).ok())
+        };
+        let mut context = gimli::UnwindContext::<usize, Storage>::new_in();
+        let (mut table, mut rows) = (fde.rows(&self.section, &self.bases, &mut context)?, Vec::new());
+        while let Some(row) = table.next_row()? {
+            let frame = match row.cfa() {
+                CfaRule::RegisterAndOffset { register, offset } => digest((register.0, offset)),
+                CfaRule::Expression(bytes) => expression(bytes),
+            };
+            let return_register = fde.cie().return_address_register();
+            let mut rules = Rules {
+                caller: digest((frame, return_register.0, fde.is_signal_trampoline())),
+                registers: row.saved_args_size(),
+            };
+            for (register, rule) in row.registers() {
+                let rule = match rule {
+                    // These are what no rule means.
+                    RegisterRule::SameValue | RegisterRule::Constant(0) => continue,
+                    RegisterRule::Expression(bytes) => (0, expression(bytes)),
+                    RegisterRule::ValExpression(bytes) => (1, expression(bytes)),
+                    RegisterRule::Offset(offset) => (2, *offset as u64),
+                    RegisterRule::ValOffset(offset) => (3, *offset as u64),
+                    RegisterRule::Register(other) => (4, other.0.into()),
+                    RegisterRule::Constant(value) => (5, *value),
+                    _ => (6, 0),
+                };
+                // Rules come in no order, so they are summed.
+                let sum = if *register == return_register { &mut rules.caller } else { &mut rules.registers };
+                *sum = sum.wrapping_add(digest((register.0, rule)));
+            }
+            if row.start_address() < row.end_address() {
+                rows.push((row.end_address(), rules));
+            }
+        }
+        Ok(rows)
+    }
+
+    /// Whether the search table that `PT_GNU_EH_FRAME` names lists exactly the FDEs.
+    pub fn has_right_search_table(&self, image: &Image) -> bool {
+        let check = || {
+            let segment = image.segments.iter().find(|segment| segment.kind == elf::PT_GNU_EH_FRAME)?;
+            let bases = self.bases.clone().set_eh_frame_hdr(segment.range.start);
+            let header =
+                gimli::EhFrameHdr::new(image.bytes(&segment.range)?, LittleEndian).parse(&bases, 8).ok()?;
+            let table = header.table()?;
+            let mut entries = table.iter(&bases);
+            for (range, offset) in &self.index {
+                let (start, fde) = entries.next().ok()??;
+                ((start.pointer(), fde.pointer()) == (range.start, self.address + *offset as u64))
+                    .then_some(())?;
+            }
+            Some(header.eh_frame_ptr().pointer() == self.address && entries.next().ok()?.is_none())
+        };
+        self.index.is_empty() || check() == Some(true)
+    }
+}
+
+/// Looks addresses up, and keeps the FDEs that it has evaluated.
+pub struct Unwinder<'u> {
+    image: &'u Image<'u>,
+    frames: &'u Frames<'u>,
+    known: HashMap<usize, Rc<Frame>>,
+    last: Option<Rc<Frame>>,
+}
+
+impl<'u> Unwinder<'u> {
+    pub fn new(image: &'u Image<'u>, frames: &'u Frames<'u>) -> Self {
+        Unwinder { image, frames, known: HashMap::default(), last: None }
+    }
+
+    pub fn frame(&mut self, address: u64) -> Option<&Frame> {
+        if self.last.as_ref().is_none_or(|last| !last.range.contains(&address)) {
+            let position = self.frames.position(address)?;
+            if !self.known.contains_key(&position) {
+                let fde = self.frames.fde(position)?;
+                let table = self.frames.exception_table(&fde);
+                let sites = table
+                    .map(|table| lsda::read(self.image, table, fde.initial_address()).unwrap_or_default());
+                self.known.insert(position, Rc::new(Frame { sites, ..self.frames.evaluate(&fde) }));
+            }
+            self.last = self.known.get(&position).cloned();
+        }
+        self.last.as_deref()
+    }
+
+    pub fn rules(&mut self, address: u64) -> Option<Rules> {
+        self.frame(address)?.rules(address)
+    }
+}
+
+impl Frame {
+    pub fn rules(&self, address: u64) -> Option<Rules> {
+        Some(self.rows.get(self.rows.partition_point(|&(end, _)| end <= address))?.1)
+    }
+
+    /// What an exception at `address` does: `None` ends the program, and `Some(None)` goes on to the caller.
+    pub fn handler(&self, address: u64) -> Option<Option<lsda::Handler>> {
+        let Some(sites) = &self.sites else { return Some(None) };
+        let site = sites.get(sites.partition_point(|site| site.range.end <= address))?;
+        site.range.contains(&address).then_some(site.handler)
+    }
+}

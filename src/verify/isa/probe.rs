@@ -1,0 +1,122 @@
+//! The code that instrumentation inserts, read as one instruction that does nothing but overwrite registers.
+//!
+//! A counter is a known sequence on a word of the counters' segment. Anything longer takes some stack, saves
+//! registers, and puts all back. What it stores in between is the runtime's business, and is not checked.
+
+use std::ops::Range;
+
+use super::text::Text;
+use super::{Decoder, Flow, Insn, Registers, Usage};
+use crate::verify::image::Image;
+
+/// What an ISA's probes look like.
+pub struct Forms {
+    /// The mnemonics of each way to add one to a word.
+    pub counters: &'static [&'static [&'static str]],
+    pub stack_pointer: Registers,
+    /// How many bytes below the stack pointer a program may use.
+    pub red_zone: u64,
+    /// The flags, where they count as a register, and the instruction that brings them back.
+    pub flags: (Registers, &'static str),
+    pub stack_step: fn(&Text) -> Option<StackStep>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum StackStep {
+    Adjust(u64),
+    Save(Registers, u64),
+    Restore(Registers, u64),
+}
+
+struct Reader<'r> {
+    decoder: &'r mut dyn Decoder,
+    image: &'r Image<'r>,
+    counters: &'r Range<u64>,
+    next: u64,
+}
+
+/// The probe that starts with `first`, if one does.
+pub fn at(decoder: &mut dyn Decoder, image: &Image, counters: &Range<u64>, first: &Insn) -> Option<Insn> {
+    let forms = decoder.probes();
+    let mut reader = Reader { decoder, image, counters, next: first.address };
+    let scratch = if first.writes == forms.stack_pointer && first.len >= 4 {
+        reader.framed(forms)
+    } else {
+        reader.counter(forms, first)
+    }?;
+    let len = (reader.next - first.address).try_into().ok()?;
+    Some(Insn { address: first.address, len, flow: Flow::Probe, scratch, ..Insn::default() })
+}
+
+impl Reader<'_> {
+    fn read(&mut self) -> Option<(Insn, Text)> {
+        let insn = self.decoder.decode(self.image, self.next);
+        let text = Text::read(self.decoder.capstone(), self.image.memory(self.next), self.next)?;
+        self.next = insn.end();
+        Some((insn, text))
+    }
+
+    fn names_counters(&self, insn: &Insn) -> bool {
+        insn.operands[0].is_some_and(|operand| match operand.usage {
+            Usage::Anchor => {
+                (self.counters.start - 0x800..self.counters.end + 0x800).contains(&operand.value)
+            }
+            usage => {
+                usage != Usage::Constant && usage != Usage::Low && self.counters.contains(&operand.value)
+            }
+        })
+    }
+
+    /// Returns the registers that it overwrites.
+    fn counter(&mut self, forms: &Forms, first: &Insn) -> Option<Registers> {
+        let saves_flags = first.reads & forms.flags.0 != 0 && first.len == 1;
+        (saves_flags || self.names_counters(first)).then_some(())?;
+        forms.counters.iter().find_map(|mnemonics| {
+            self.next = first.address;
+            let read = |&mnemonic: &&str| self.read().filter(|(_, text)| text.mnemonic == mnemonic);
+            let insns: Vec<Insn> =
+                mnemonics.iter().map(read).map(|line| Some(line?.0)).collect::<Option<_>>()?;
+            let stays_in_counters =
+                |insn: &Insn| insn.operand(Usage::Access).is_none() || self.names_counters(insn);
+            let counts =
+                insns.iter().any(|insn| self.names_counters(insn)) && insns.iter().all(stays_in_counters);
+            let written = insns.iter().fold(0, |all, insn| all | insn.writes | insn.updates);
+            counts.then_some(if saves_flags { written & !forms.flags.0 } else { written })
+        })
+    }
+
+    fn framed(&mut self, forms: &Forms) -> Option<Registers> {
+        const LONGEST: usize = 2048;
+        let StackStep::Adjust(taken) = (forms.stack_step)(&self.read()?.1)? else { return None };
+        let room = taken.wrapping_neg().checked_sub(forms.red_zone).filter(|&room| room <= 512)?;
+        let (mut restores, mut body) = (Vec::new(), Vec::new());
+        let (mut kept, mut counts) = (0, false);
+        loop {
+            let (insn, text) = self.read()?;
+            match (forms.stack_step)(&text) {
+                Some(StackStep::Save(register, offset))
+                    if body.is_empty() && offset == 8 * restores.len() as u64 =>
+                {
+                    restores.push(Some(StackStep::Restore(register, offset)));
+                    kept |= register;
+                }
+                Some(StackStep::Adjust(given)) if given == taken.wrapping_neg() => break,
+                _ if insn.flow == Flow::Nop && !counts => {}
+                step => body.push((insn, step)),
+            }
+            counts |= self.names_counters(&insn);
+            kept |= if text.mnemonic == forms.flags.1 { forms.flags.0 } else { 0 };
+            // The runtime's data is named at once, which tells a probe from a function's prologue.
+            let is_probe = !restores.is_empty() && (counts || body.len() < 4) && body.len() < LONGEST;
+            (is_probe && matches!(insn.flow, Flow::Next | Flow::Nop | Flow::Jump | Flow::Branch))
+                .then_some(())?;
+        }
+        let (inside, tail) = body.split_at(body.len().checked_sub(restores.len())?);
+        let extent = inside.first()?.0.address..=tail.first()?.0.address;
+        let is_closed = inside.iter().all(|(insn, _)| !insn.is_direct() || extent.contains(&insn.target));
+        let is_restored =
+            tail.iter().map(|(_, step)| step).eq(&restores) && 8 * restores.len() as u64 <= room;
+        let written = inside.iter().fold(0, |all, (insn, _)| all | insn.writes | insn.updates);
+        (counts && is_closed && is_restored).then_some(written & !kept)
+    }
+}
