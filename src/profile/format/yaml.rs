@@ -126,8 +126,16 @@ pub fn read(text: &[u8]) -> Result<Profile, Fault> {
 }
 
 fn parse(text: &[u8]) -> Result<Document, Fault> {
-    // The default budget suits configuration files. Aliases stay limited, so memory follows the file's size.
-    let options = serde_saphyr::options! { budget: None, with_snippet: false };
+    // The default budget suits configuration files. Aliases stay limited, so memory follows the file's size,
+    // and so does nesting, which takes stack.
+    let budget = serde_saphyr::budget! {
+        max_depth: 16,
+        max_events: usize::MAX,
+        max_nodes: usize::MAX,
+        max_total_scalar_bytes: usize::MAX,
+        max_reader_input_bytes: None,
+    };
+    let options = serde_saphyr::options! { budget: budget, with_snippet: false };
     serde_saphyr::from_slice_with_options(text, options).map_err(|error| Fault {
         line: error.location().map(|at| at.line() as usize),
         cause: error.to_string(),
