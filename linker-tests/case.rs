@@ -32,7 +32,7 @@ pub struct Variant {
 pub fn all_variants() -> Result<Vec<Variant>> {
     let entries = fs::read_dir(Path::new(PROJECT).join("linker-tests/cases"))?;
     let mut sources = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    sources.retain(|source| !source.to_string_lossy().ends_with(".lib.c"));
+    sources.retain(|source| [".lib.c", ".inc"].iter().all(|part| !source.to_string_lossy().ends_with(part)));
     sources.sort();
 
     let mut variants = Vec::new();

@@ -16,6 +16,7 @@ mod program;
 mod report;
 mod runtime;
 mod select;
+mod sorted;
 mod unwind;
 mod verify;
 

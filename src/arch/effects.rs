@@ -139,6 +139,12 @@ pub enum Op {
         from: Register,
         to: Memory,
     },
+    /// Loads or stores two whole registers, and changes no other.
+    Pair {
+        registers: [Register; 2],
+        at: Memory,
+        is_load: bool,
+    },
     JumpTo(Register),
 }
 

@@ -11,6 +11,8 @@ mod effects;
 mod fingerprint;
 pub mod micro;
 mod riscv;
+#[cfg(test)]
+mod tests;
 mod x86_64;
 
 use std::ops::Range;

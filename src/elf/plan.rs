@@ -62,12 +62,11 @@ impl Plan {
         }
         let table_start = image.header.e_phoff.get(LE);
         let table_end = table_start + image.segments.len() as u64 * PROGRAM_HEADER_SIZE;
-        if !image
-            .loads()
-            .any(|segment| segment.offset <= table_start && table_end <= segment.file_range().end)
-        {
+        let holds_table = |load: &&Segment| load.offset <= table_start && table_end <= load.file_range().end;
+        let Some(Range { end: load_end, .. }) = image.loads().find(holds_table).map(Segment::file_range)
+        else {
             return Err(Error::Declined("the program headers are not loaded".into()));
-        }
+        };
         let replaced = [".eh_frame", ".eh_frame_hdr"].iter().filter_map(|name| image.section_named(name));
         let mut plan = Plan {
             page_size,
@@ -90,14 +89,18 @@ impl Plan {
         let has_unwind_header = image.segments.iter().any(|segment| segment.kind == elf::PT_GNU_EH_FRAME);
         let needed = used + 2 + usize::from(writable) + usize::from(!has_unwind_header);
         let most = needed + plan.replaced.len();
-        let mut following: Vec<_> =
-            image.loaded_sections().filter(|section| section.offset >= table_end).collect();
+        let mut following: Vec<_> = image
+            .loaded_sections()
+            .filter(|section| (table_end..load_end).contains(&section.offset))
+            .collect();
         following.sort_by_key(|section| section.offset);
         plan.header_count = if host.build_id.is_some() {
             plan.slide(image, host, &following)?;
             image.segments.len() + BuildId::HEADER_ROOM / PROGRAM_HEADER_SIZE as usize
         } else {
-            let room = plan.evict(image, &following, table_start + most as u64 * PROGRAM_HEADER_SIZE);
+            let room = plan
+                .evict(image, &following, table_start + most as u64 * PROGRAM_HEADER_SIZE)
+                .unwrap_or(load_end);
             (((room - table_start) / PROGRAM_HEADER_SIZE) as usize).min(most).max(image.segments.len())
         };
         if plan.header_count < needed {
@@ -152,11 +155,9 @@ impl Plan {
         }
     }
 
-    /// Evicts sections until the header table can grow to `wanted`. Returns how far it can.
-    fn evict(&mut self, image: &Image, following: &[&Section], wanted: u64) -> u64 {
-        let first_load = image.loads().find(|load| load.file_range().contains(&image.header.e_phoff.get(LE)));
-        let load_end = first_load.map_or(0, |load| load.file_range().end);
-        for section in following.iter().take_while(|section| section.offset < load_end) {
+    /// Evicts sections until the header table can grow to `wanted`. Returns the offset of the first that stays.
+    fn evict(&mut self, image: &Image, following: &[&Section], wanted: u64) -> Option<u64> {
+        for section in following {
             // The notes of one `PT_NOTE` stay together.
             let continues = |note: &Segment| {
                 note.kind == elf::PT_NOTE
@@ -165,13 +166,13 @@ impl Plan {
             };
             let is_needed = section.offset < wanted || image.segments.iter().any(continues);
             if !is_needed || !(self.replaced.contains(&section.index) || is_loader_table(image, section)) {
-                return section.offset;
+                return Some(section.offset);
             }
             if !self.replaced.contains(&section.index) {
                 self.evicted.push(section.index);
             }
         }
-        load_end
+        None
     }
 
     fn find_holes(&mut self, image: &Image, table_end: u64, mut header_count: usize) {

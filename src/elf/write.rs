@@ -10,6 +10,7 @@ use object::LittleEndian as LE;
 use object::elf;
 use object::pod::bytes_of_slice;
 
+use super::plan::Hole;
 use super::symtab::{self, SectionMap, Symtab};
 use super::{Access, Image, Plan, Section, Segment, Symbol, SymbolEdits, build_id};
 use crate::{BuildId, HostOptions};
@@ -36,7 +37,7 @@ pub struct Writer<'a> {
     image: &'a Image<'a>,
     plan: &'a Plan,
     host: &'a HostOptions,
-    /// The loaded part of the input, at the input's offsets.
+    /// At first, the loaded part of the input without the pages that are cut out.
     file: Vec<u8>,
     /// The input's loaded sections that stay in its segments.
     kept: Vec<Placed<'a>>,
@@ -56,7 +57,14 @@ impl<'a> Placed<'a> {
 impl<'a> Writer<'a> {
     pub fn new(image: &'a Image<'a>, plan: &'a Plan, host: &'a HostOptions) -> Self {
         let mut file = Vec::with_capacity(image.bytes.len());
-        file.extend_from_slice(&image.bytes[..plan.loaded_end as usize]);
+        let mut start = 0;
+        for Hole { range, cut } in
+            plan.holes.iter().chain([&Hole { range: plan.loaded_end..plan.loaded_end, cut: 0 }])
+        {
+            file.extend_from_slice(&image.bytes[start..range.start as usize]);
+            file.resize(file.len() + (range.end - range.start - cut) as usize, 0);
+            start = range.end as usize;
+        }
         let sections = || image.sections.iter().skip(1);
         let stays = |section: &&Section| !plan.moves(section.index) || plan.slid.contains(&section.index);
         let mut kept: Vec<_> =
@@ -91,7 +99,15 @@ impl<'a> Writer<'a> {
     /// The output's copy of `len` loaded bytes of the input.
     pub fn bytes_mut(&mut self, address: u64, len: usize) -> &mut [u8] {
         let section = self.image.section_at(address).expect("patches lie in loaded sections");
-        &mut self.file[(section.offset + address - section.address) as usize..][..len]
+        let start = (address - section.address) as usize;
+        match self.plan.evicted.contains(&section.index) {
+            true => {
+                let placed = self.appended.iter_mut().find(|placed| placed.header.index == section.index);
+                &mut placed.expect("the read-only segment starts before any patch").bytes.to_mut()[start..]
+                    [..len]
+            }
+            false => &mut self.file[self.plan.new_offset(section.offset) as usize + start..][..len],
+        }
     }
 
     pub fn patch(&mut self, address: u64, bytes: &[u8]) {
@@ -153,7 +169,7 @@ impl<'a> Writer<'a> {
         };
         self.segments.push((access, segment));
         if let (Access::Read, Some(&first)) = (access, self.plan.evicted.first()) {
-            // The block keeps its distances and alignments. Its bytes are copied once they are patched.
+            // The block keeps its distances and alignments.
             let block_start = self.image.sections[first].address / 64 * 64;
             for &index in &self.plan.evicted {
                 let section = &self.image.sections[index];
@@ -293,7 +309,7 @@ impl<'a> Writer<'a> {
         digest_len
     }
 
-    /// Slides and evicts the sections that give way to program headers, then cuts the holes out.
+    /// Slides the sections that give way to program headers, and clears what moved and left no hole.
     fn move_sections(&mut self) {
         let file_range = |index: usize| {
             let section = &self.image.sections[index];
@@ -306,16 +322,16 @@ impl<'a> Writer<'a> {
                 placed.header.size -= BuildId::HEADER_ROOM as u64;
             }
         }
-        for placed in
-            self.appended.iter_mut().filter(|placed| self.plan.evicted.contains(&placed.header.index))
-        {
-            placed.bytes = self.file[file_range(placed.header.index)].to_vec().into();
-        }
         for &index in self.plan.evicted.iter().chain(&self.plan.replaced) {
-            self.file[file_range(index)].fill(0);
-        }
-        for hole in self.plan.holes.iter().rev() {
-            self.file.drain((hole.range.end - hole.cut) as usize..hole.range.end as usize);
+            let old = file_range(index);
+            if self
+                .plan
+                .holes
+                .iter()
+                .all(|hole| old.end as u64 <= hole.range.start || hole.range.end <= old.start as u64)
+            {
+                self.file[self.plan.new_offset(old.start as u64) as usize..][..old.len()].fill(0);
+            }
         }
         for placed in &mut self.kept {
             placed.header.offset = self.plan.new_offset(placed.header.offset);

@@ -65,6 +65,8 @@ pub struct Item {
     pub size: u32,
     /// How many bytes of stack new code holds while it runs.
     pub depth: u16,
+    /// Whether relaxation still has to look at it.
+    pub may_grow: bool,
     pub content: Content,
 }
 
@@ -95,6 +97,8 @@ pub struct Part {
     pub items: Vec<Item>,
     /// The vacated bytes that it lies in. Without them it is in the new segment.
     pub home: Option<Range<u64>>,
+    /// Whether its items' offsets are the same at any address.
+    pub is_rigid: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -164,7 +168,7 @@ impl Item {
             Content::Literal(bytes) => bytes.len() as u32,
             _ => 0,
         };
-        Item { origin, origin_len: 0, offset: 0, size, depth: 0, content }
+        Item { origin, origin_len: 0, offset: 0, size, depth: 0, may_grow: false, content }
     }
 
     pub fn inserted(&Inserted { code, origin, depth }: &Inserted, link: Option<u32>) -> Item {

@@ -41,5 +41,5 @@ fn stub(program: &Program, entry: &Entry, home: Range<u64>) -> Part {
     let jump = Content::Transfer { transfer: Transfer::Jump, target: Target::Entry(entry.id), scratch };
     let contents = Some(Content::Literal(mark)).filter(|_| !mark.is_empty()).into_iter().chain([jump]);
     let items = contents.map(|content| Item::new(entry.address, content)).collect();
-    Part { kind: PartKind::Stub, address: home.start, items, home: Some(home) }
+    Part { kind: PartKind::Stub, address: home.start, items, home: Some(home), is_rigid: false }
 }

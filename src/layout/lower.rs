@@ -45,8 +45,7 @@ pub fn lower(program: &Program, graph: Graph, arrangement: &Arrangement) -> Resu
     lowering.lower_part(true, &arrangement.cold)?;
     let mut body = lowering.finish();
     home::settle(program, graph.function, &mut body);
-    body.hot.place(program.arch.facts(), 0);
-    body.cold.place(program.arch.facts(), 0);
+    body.start_sizes(program);
     body.unwind = graph.unwind;
     Ok(body)
 }

@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use rayon::prelude::*;
 
 use super::{Addresses, Body, Content, Item, Part, PartKind, Target};
-use crate::arch::{Facts, Transfer};
+use crate::arch::{Arch, Facts, Site, Transfer};
 use crate::lift::Liveness;
 use crate::program::{EntryId, FunctionId, Program};
 use crate::unwind::Unwind;
@@ -206,7 +206,11 @@ impl Layout {
         let thunk = self.addresses.add_entry(island.hot.address);
         let label = island.label_next(false);
         island.entries.push((thunk, label));
-        island.hot.items.push(Item::new(0, Content::Transfer { transfer, target: *target, scratch }));
+        island.hot.items.push(Item {
+            offset: island.hot.size() as u32,
+            may_grow: true,
+            ..Item::new(0, Content::Transfer { transfer, target: *target, scratch })
+        });
         cluster.thunks.insert(std::mem::replace(target, Target::Entry(thunk)), thunk);
         Ok(())
     }
@@ -245,54 +249,108 @@ fn cluster(program: &Program, bodies: Vec<Body>) -> (Vec<Body>, Vec<Cluster>) {
     (all, clusters)
 }
 
-/// Widens the items of one body. Returns whether any grew, and those that cannot reach.
+/// Widens a body's items until they agree with each other. Returns whether any grew, and those that cannot reach.
 fn widen(program: &Program, addresses: &Addresses, body: &mut Body) -> (bool, Vec<Failure>) {
-    let (mut growth, mut failures) = (Vec::new(), Vec::new());
-    for (part_index, part) in body.parts().enumerate() {
-        for (index, item) in part.items.iter().enumerate() {
-            match addresses.encode(program, body, part, item) {
-                Some(bytes) if bytes.len() as u32 > item.size => {
-                    growth.push((part_index, index, bytes.len() as u32))
+    let mut has_grown = false;
+    loop {
+        let (mut changes, mut failures) = (Vec::new(), Vec::new());
+        for (part_index, part) in body.parts().enumerate() {
+            for (index, item) in part.items.iter().enumerate().filter(|(_, item)| item.may_grow) {
+                match addresses.encode(program, body, part, item).map(|bytes| bytes.len() as u32) {
+                    Some(size) if size > item.size => changes.push((part_index, index, size)),
+                    Some(_) => {}
+                    None => failures.push((part_index, index)),
                 }
-                Some(_) => {}
-                None => failures.push((part_index, index)),
             }
         }
+        if changes.is_empty() {
+            return (has_grown, failures);
+        }
+        has_grown = true;
+        let parts = [&mut body.hot, &mut body.cold].into_iter().chain(&mut body.stubs);
+        let mut changes = changes.into_iter().peekable();
+        for (part_index, part) in parts.filter(|part| !part.items.is_empty()).enumerate() {
+            while let Some((_, index, size)) = changes.next_if(|change| change.0 == part_index) {
+                part.items[index].grow_to(program.arch, size);
+            }
+            part.pack(program.arch.facts());
+        }
     }
-    let mut parts: Vec<&mut Part> = Vec::new();
-    if !growth.is_empty() {
-        parts.extend(
-            [&mut body.hot, &mut body.cold]
-                .into_iter()
-                .chain(&mut body.stubs)
-                .filter(|part| !part.items.is_empty()),
-        );
+}
+
+impl Item {
+    fn grow_to(&mut self, arch: &dyn Arch, size: u32) {
+        self.size = size;
+        self.may_grow = match self.content {
+            Content::Transfer { transfer, scratch, .. } => {
+                let farthest = arch.encode(transfer, Site { scratch, ..Site::at(0) }, 1 << 30);
+                farthest.is_none_or(|bytes| bytes.len() > size as usize)
+            }
+            _ => false,
+        };
     }
-    for &(part, item, size) in &growth {
-        parts[part].items[item].size = size;
-    }
-    (!growth.is_empty(), failures)
 }
 
 impl Part {
-    /// Puts the items one after another from `address` on, and returns their end.
-    pub(super) fn place(&mut self, facts: &Facts, address: u64) -> u64 {
+    /// Moves it to `address`, and returns its end.
+    fn place(&mut self, facts: &Facts, address: u64) -> u64 {
+        if std::mem::replace(&mut self.address, address) != address && !self.is_rigid {
+            self.pack(facts);
+        }
+        self.range().end
+    }
+
+    /// Puts the items one after another.
+    pub(super) fn pack(&mut self, facts: &Facts) {
         const PAGE: u64 = 0x1000;
-        self.address = address;
-        let mut end = address;
+        let mut end = self.address;
+        self.is_rigid = true;
         for item in &mut self.items {
             match (item.content, &facts.hazard) {
-                (Content::Align(alignment), _) => end = end.next_multiple_of(alignment.into()),
-                (Content::Linked { .. } | Content::Micro(_, Some(_)), Some(hazard))
-                    if end % PAGE + u64::from(item.size) > hazard.start =>
-                {
-                    end += hazard.end.saturating_sub(end % PAGE);
+                (Content::Align(alignment), _) => {
+                    self.is_rigid = false;
+                    end = end.next_multiple_of(alignment.into());
+                }
+                (Content::Linked { .. } | Content::Micro(_, Some(_)), Some(hazard)) => {
+                    self.is_rigid = false;
+                    if end % PAGE + u64::from(item.size) > hazard.start {
+                        end += hazard.end.saturating_sub(end % PAGE);
+                    }
                 }
                 _ => {}
             }
-            item.offset = (end - address) as u32;
+            item.offset = (end - self.address) as u32;
             end += u64::from(item.size);
         }
-        end
+    }
+}
+
+impl Body {
+    /// Gives each item its shortest size, as if everything lay next to it.
+    pub fn start_sizes(&mut self, program: &Program) {
+        let arch = program.arch;
+        for part in [&mut self.hot, &mut self.cold].into_iter().chain(&mut self.stubs) {
+            for item in &mut part.items {
+                match item.content {
+                    Content::Transfer { transfer, .. } => item.grow_to(
+                        arch,
+                        arch.encode(transfer, Site::at(0), 0).map_or(0, |bytes| bytes.len() as u32),
+                    ),
+                    Content::Linked { first, .. } => {
+                        item.may_grow = self.links[first as usize].operand.is_short
+                    }
+                    Content::Micro(micro, _) => {
+                        item.size = arch.assemble(micro, 0, 0).map_or(0, |bytes| bytes.len() as u32)
+                    }
+                    Content::EntryMark | Content::Capture { .. } => item.may_grow = true,
+                    Content::Copy
+                    | Content::Edited(_)
+                    | Content::Literal(_)
+                    | Content::Align(_)
+                    | Content::Snippet(_) => {}
+                }
+            }
+            part.pack(arch.facts());
+        }
     }
 }

@@ -11,6 +11,7 @@ use object::elf;
 use rayon::prelude::*;
 
 use crate::elf::{Image, Symbol};
+use crate::sorted::starting_in;
 
 /// The extent of a function symbol, joined with any that start inside it.
 #[derive(Clone, Debug)]
@@ -152,9 +153,7 @@ impl<'a> Names<'a> {
 
     /// The routines that start in a range.
     pub fn routines_in(&self, range: &Range<u64>) -> &[Routine<'a>] {
-        let rest =
-            &self.routines[self.routines.partition_point(|routine| routine.range.start < range.start)..];
-        &rest[..rest.iter().take_while(|routine| routine.range.start < range.end).count()]
+        starting_in(&self.routines, range, |routine| routine.range.start)
     }
 
     pub fn stems(&self) -> Stems {

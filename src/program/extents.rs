@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use super::FunctionId;
 use crate::arch::Arch;
 use crate::elf::{Image, Section, Symbol};
+use crate::sorted::starting_in;
 use crate::unwind::Frames;
 
 /// A symbol's or an FDE's extent, joined with those that overlap it.
@@ -87,7 +88,7 @@ impl Extents {
 
     fn divide(&mut self, section: &Section, arch: &dyn Arch, frames: &Frames) {
         let bounds = section.range();
-        let symbols = self.symbols.iter().filter(|symbol| bounds.contains(&symbol.address));
+        let symbols = self.symbols_in(&bounds).iter();
         let fdes = frames.fdes_in(&bounds).iter().filter(|_| is_text(section)).map(|fde| fde.range.clone());
         let mut ranges: Vec<_> =
             symbols.map(|s| s.address..s.address.saturating_add(s.size)).chain(fdes).collect();
@@ -121,6 +122,10 @@ impl Extents {
         self.gaps.extend(Some(first_gap).filter(|gap| !is_padding(gap)));
         self.gaps.extend(pieces.iter().map(|(_, gap)| gap.clone()).filter(|gap| !gap.is_empty()));
         self.fragments.extend(pieces.into_iter().map(|(fragment, _)| fragment));
+    }
+
+    pub fn symbols_in(&self, range: &Range<u64>) -> &[Symbol] {
+        starting_in(&self.symbols, range, |symbol| symbol.address)
     }
 
     pub fn index_at(&self, address: u64) -> Option<usize> {

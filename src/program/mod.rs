@@ -213,9 +213,7 @@ impl<'a> Program<'a> {
 
     /// The function symbols that start in a range.
     pub fn function_symbols_in(&self, range: &Range<u64>) -> &[Symbol] {
-        let rest = &self.extents.symbols
-            [self.extents.symbols.partition_point(|symbol| symbol.address < range.start)..];
-        &rest[..rest.iter().take_while(|symbol| symbol.address < range.end).count()]
+        self.extents.symbols_in(range)
     }
 
     /// The data that mapping symbols mark within a range of code.

@@ -183,6 +183,7 @@ impl<'a> Runtime<'a> {
         let label = body.label_next(false);
         body.entries.push((start, label));
         body.hot.items.extend([mark].into_iter().chain(attach).chain([Item::new(0, jump)]));
+        body.start_sizes(program);
         bodies.push(body);
         Instrumented { runtime: self, ledgers, start }
     }

@@ -13,6 +13,7 @@ use gimli::{
 
 use super::frames::{Fde, Frames, Prelude};
 use super::pointer::{Slice, push_signed, push_unsigned};
+use crate::sorted::overlapping;
 
 type Rule = RegisterRule<usize>;
 
@@ -130,8 +131,7 @@ impl Rows {
     }
 
     pub fn overlapping(&self, range: Range<u64>) -> &[Row] {
-        let rest = &self.0[self.0.partition_point(|row| row.range.end <= range.start)..];
-        &rest[..rest.iter().take_while(|row| row.range.start < range.end).count()]
+        overlapping(&self.0, &range, |row| &row.range)
     }
 
     /// Gives code that has no rows the state at another address.

@@ -8,6 +8,7 @@ use super::cfi::{Row, State};
 use super::pointer::{self, Cursor, Slice};
 use crate::arch::Facts;
 use crate::elf::Image;
+use crate::sorted::starting_in;
 use crate::{Error, Result};
 
 pub struct Frames<'a> {
@@ -132,8 +133,7 @@ impl<'a> Frames<'a> {
 
     /// The FDEs that start in a range.
     pub fn fdes_in(&self, range: &Range<u64>) -> &[Fde] {
-        let rest = &self.fdes[self.fdes.partition_point(|fde| fde.range.start < range.start)..];
-        &rest[..rest.iter().take_while(|fde| fde.range.start < range.end).count()]
+        starting_in(&self.fdes, range, |fde| fde.range.start)
     }
 }
 

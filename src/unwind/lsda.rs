@@ -11,6 +11,7 @@ use gimli::DwEhPe;
 use super::frames::Fde;
 use super::pointer::{self, Cursor, push_unsigned};
 use crate::elf::Image;
+use crate::sorted::overlapping;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CallSite {
@@ -50,8 +51,7 @@ impl Handlers {
     }
 
     pub fn overlapping(&self, range: Range<u64>) -> &[CallSite] {
-        let rest = &self.sites[self.sites.partition_point(|site| site.range.end <= range.start)..];
-        &rest[..rest.iter().take_while(|site| site.range.start < range.end).count()]
+        overlapping(&self.sites, &range, |site| &site.range)
     }
 
     pub fn pads(&self) -> impl Iterator<Item = u64> {

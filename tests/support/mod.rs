@@ -104,6 +104,8 @@ pub fn target_program(arch: &str, program: &Path) -> Command {
     if arch == "aarch64" {
         // The architected pointer authentication cipher is very slow to emulate.
         qemu.args(["-cpu", "max,pauth-impdef=on"]);
+    } else if arch == "riscv64" {
+        qemu.args(["-cpu", "rv64,v=true,vext_spec=v1.0"]);
     }
     qemu.args(["-L", &format!("/usr/{arch}-linux-gnu")]).arg(program);
     qemu

@@ -205,17 +205,21 @@ fn is_access(kind: elf::RelocationType) -> bool {
 
 /// `wanted`, if `target` is a linker's thunk that leads there; else `target`.
 fn past_thunk(image: &Image, target: u64, wanted: u64) -> u64 {
+    // A thunk may go to a landing pad that the linker made for it, which then jumps or falls through.
+    let mut hops = std::iter::successors(Some(target), |&address| thunk_step(image, address)).take(4);
+    if hops.any(|address| address == wanted) { wanted } else { target }
+}
+
+fn thunk_step(image: &Image, address: u64) -> Option<u64> {
     const BR_X16: u32 = 0xd61f_0200;
-    if target == wanted {
-        return target;
-    }
-    let [first, second, third] = [0, 4, 8].map(|offset| word(image.bytes_from(target.wrapping_add(offset))));
-    let destination = if is_adrp(first) && is_add_immediate(second) && third == BR_X16 {
-        Some(adr_target(first, target) + u64::from(field(second, 10, 12)))
+    let [first, second, third] = [0, 4, 8].map(|offset| word(image.bytes_from(address.wrapping_add(offset))));
+    if is_adrp(first) && is_add_immediate(second) && third == BR_X16 {
+        Some(adr_target(first, address) + u64::from(field(second, 10, 12)))
     } else if is_literal_load(first) && second == BR_X16 {
-        image.integer_at(offset_target(first, target, 5, 19), 8, false)
+        image.integer_at(offset_target(first, address, 5, 19), 8, false)
+    } else if first == BTI_C {
+        Some(address + 4)
     } else {
-        Some(classify(first, target)).filter(|insn| insn.flow == Flow::Jump).map(|insn| insn.target)
-    };
-    if destination == Some(wanted) { wanted } else { target }
+        Some(classify(first, address)).filter(|insn| insn.flow == Flow::Jump).map(|insn| insn.target)
+    }
 }

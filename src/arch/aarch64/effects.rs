@@ -128,7 +128,18 @@ impl Fields {
                     (false, true) => (set([n]), set([d, a])),
                     (false, false) => (set([n, d, a]), Registers::NONE),
                 };
-                Effects::new(Op::Fetch, reads, writes).clobbering(base_if(self.bit(23)))
+                let at = Memory {
+                    base: Some(register(n)),
+                    index: None,
+                    offset: 8 * crate::arch::sign_extend(field(word, 15, 7).into(), 7),
+                };
+                let is_plain = !is_vector && field(word, 30, 2) == 2 && !self.bit(23);
+                let op = if is_plain {
+                    Op::Pair { registers: [d, a].map(register), at, is_load: self.bit(22) }
+                } else {
+                    Op::Fetch
+                };
+                Effects::new(op, reads, writes).clobbering(base_if(self.bit(23)))
             }
             0b11 if self.bit(24) => {
                 let offset = i64::from(field(word, 10, 12)) << field(word, 30, 2);

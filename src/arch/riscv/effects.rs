@@ -2,7 +2,7 @@
 
 use super::decode::paired_jalr;
 use super::format::{
-    AMO, AUIPC, BRANCH, I_IMMEDIATE, JAL, JALR, LOAD, LOAD_FP, LUI, OP, OP_32, OP_IMM, OP_IMM_32,
+    AMO, AUIPC, BRANCH, EBREAK, I_IMMEDIATE, JAL, JALR, LOAD, LOAD_FP, LUI, OP, OP_32, OP_IMM, OP_IMM_32,
     S_IMMEDIATE, STORE, STORE_FP, SYSTEM, Word,
 };
 use super::{A0, RA, ZERO};
@@ -71,6 +71,11 @@ fn of_word(word: Word) -> Effects {
         (OP_V, 2) if word.funct7() >> 1 == 0x10 => reading(Op::Fetch, Registers::NONE).clobbering(to.into()),
         (OP_V, _) => reading(Op::Other, one),
         (SYSTEM, 1..=3 | 5..) => writing(Op::Fetch, one),
+        _ if word == EBREAK => Effects::default(),
+        // `ecall`, with its arguments.
+        _ if word == Word(SYSTEM) => {
+            reading(Op::Fetch, Registers(0xff << A0)).clobbering(Registers::of(&[A0]))
+        }
         _ => reading(Op::Fetch, Registers::ALL).clobbering(Registers::from(to) | Registers::of(&[A0])),
     }
 }

@@ -46,8 +46,10 @@ pub(super) enum Event {
 pub(super) struct State {
     registers: [Value; Register::COUNT],
     /// The frame slots that hold an address or a target.
-    slots: Vec<((Register, i64), Value)>,
+    slots: Vec<(Slot, Value)>,
 }
+
+type Slot = (Register, i64);
 
 /// Bounds the work per edge in a function that spills a great many addresses.
 const MOST_SLOTS: usize = 64;
@@ -136,7 +138,9 @@ impl State {
             Op::Move { to, from, width } => Some((to, self.get(from).extend(width))),
             Op::AddImmediate { to, from } => {
                 uses(&[Some(from)]);
-                Some((to, Value::Computed))
+                let is_biased =
+                    |value: &Value| matches!(*value, Value::Indexed(table) if is_relocated(draft, table));
+                Some((to, Some(self.get(from)).filter(is_biased).unwrap_or(Value::Computed)))
             }
             Op::Add { to, left, right, width, shift } => {
                 let (sum, load) = add(draft, self.get(left), self.get(right).extend(width), shift);
@@ -144,16 +148,17 @@ impl State {
                     Value::Target(formula) => event = Some(Event::Target(formula, load)),
                     _ => uses(&[Some(left), Some(right)]),
                 }
+                // A compiler's base serves one dispatch. Left in place, it would meet an index along an edge
+                // that only a table's padding makes.
+                if matches!(sum, Value::Target(Formula { shift: 1.., .. })) && join == Join::Hopeful {
+                    self.registers[usize::from(left.0)] = Value::Unknown;
+                }
                 Some((to, sum))
             }
             Op::Load { to, from, width } => {
                 uses(&[from.base, from.index]);
-                let spilled = self
-                    .slots
-                    .iter()
-                    .find(|known| Some(known.0) == slot(from) && width.bytes == 8)
-                    .map(|known| known.1);
-                let entry = self.table_in(from).filter(|_| width.bytes < 8 && operand.is_none());
+                let spilled = self.spilled(slot(from)).filter(|_| width.bytes == 8);
+                let entry = self.table_in(draft, from).filter(|_| width.bytes < 8 && operand.is_none());
                 Some((
                     to,
                     spilled
@@ -162,12 +167,20 @@ impl State {
                 ))
             }
             Op::Store { from, to } => {
-                let value = self.get(from);
-                self.slots.retain(|known| Some(known.0) != slot(to));
-                if matches!(value, Value::Address(_) | Value::Target(_)) && self.slots.len() < MOST_SLOTS {
-                    self.slots.extend(slot(to).map(|place| (place, value)));
-                }
+                self.spill(slot(to), self.get(from));
                 None
+            }
+            Op::Pair { registers, at, is_load } => {
+                for (register, offset) in registers.into_iter().zip([at.offset, at.offset + 8]) {
+                    let place = slot(Memory { offset, ..at });
+                    match is_load {
+                        true => {
+                            self.registers[usize::from(register.0)] = self.spilled(place).unwrap_or_default()
+                        }
+                        false => self.spill(place, self.get(register)),
+                    }
+                }
+                return None;
             }
             Op::Other | Op::Fetch | Op::JumpTo(_) => None,
         };
@@ -178,15 +191,35 @@ impl State {
         event
     }
 
-    /// The table that an access indexes.
-    fn table_in(&self, memory: Memory) -> Option<u64> {
-        match (self.get(memory.base?), memory.index.map(|index| self.get(index)), memory.offset) {
-            (Value::Address(table), Some(_), 0)
-            | (_, Some(Value::Address(table)), 0)
-            | (Value::Indexed(table), None, 0) => Some(table),
+    fn spilled(&self, place: Option<Slot>) -> Option<Value> {
+        self.slots.iter().find(|known| Some(known.0) == place).map(|known| known.1)
+    }
+
+    fn spill(&mut self, place: Option<Slot>, value: Value) {
+        self.slots.retain(|known| Some(known.0) != place);
+        if matches!(value, Value::Address(_) | Value::Target(_)) && self.slots.len() < MOST_SLOTS {
+            self.slots.extend(place.map(|place| (place, value)));
+        }
+    }
+
+    /// The table that an access indexes. An offset is the lowest case's bias; but without relocations to
+    /// show that, it could as well lead to another table.
+    fn table_in(&self, draft: &Draft, memory: Memory) -> Option<u64> {
+        match (self.get(memory.base?), memory.index.map(|index| self.get(index))) {
+            (Value::Address(table), Some(_))
+            | (_, Some(Value::Address(table)))
+            | (Value::Indexed(table), None) => {
+                (memory.offset == 0 || is_relocated(draft, table)).then_some(table)
+            }
             _ => None,
         }
     }
+}
+
+/// Whether a table's entries have relocations that lead into the function, and count from the table's start.
+fn is_relocated(draft: &Draft, table: u64) -> bool {
+    let offsets = &draft.function.offsets;
+    offsets.binary_search_by_key(&table, |offset| offset.site).is_ok_and(|index| offsets[index].base == table)
 }
 
 /// `left + (right << shift)`, and for a target, the index of its entry's load.
@@ -197,9 +230,7 @@ fn add(draft: &Draft, left: Value, right: Value, shift: u8) -> (Value, usize) {
         _ => return (Value::Computed, 0),
     };
     // Tables that are relative to themselves also hold data, such as strings.
-    let is_jump_table = |table| {
-        base == table && draft.function.offsets.binary_search_by_key(&table, |offset| offset.site).is_ok()
-    };
+    let is_jump_table = |table| base == table && is_relocated(draft, table);
     match other {
         Value::Entry { table, width, load }
             if is_jump_table(table) || draft.code.index_of(base).is_some() =>

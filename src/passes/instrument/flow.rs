@@ -164,6 +164,7 @@ mod tests {
     /// Walks random graphs from the outside and back, and compares what the counters say with the truth.
     #[test]
     fn sums_of_counters_give_every_arc() {
+        let (mut all_counters, mut all_arcs) = (0, 0);
         for seed in 0..300 {
             let mut draws = 0u64..;
             let mut draw =
@@ -206,7 +207,8 @@ mod tests {
             let derived: Vec<u64> =
                 solution.sources.iter().map(|source| value(&sums, source.unwrap())).collect();
             assert_eq!(derived, truth, "seed {seed}");
-            assert!(counters.len() < arcs.len(), "seed {seed}");
+            (all_counters, all_arcs) = (all_counters + counters.len(), all_arcs + arcs.len());
         }
+        assert!(all_counters * 4 < all_arcs * 3, "{all_counters} counters for {all_arcs} arcs");
     }
 }

@@ -179,7 +179,8 @@ impl Instrumenter<'_> {
                 let Destination::Block(next) = to else { return Some((to, last?)) };
                 let is_retry = last.is_some_and(|last| self.is_in_atomic(last))
                     && self.is_in_atomic(graph[next].range.start);
-                block(next).filter(|_| !is_retry && !(graph[id].is_glued && next.0 == id.0 + 1))
+                let is_glued = graph[id].is_glued && next.0 == id.0 + 1;
+                block(next).filter(|_| !is_retry && !is_glued)
             }
             Meaning::Case { to, .. } => block(to),
             Meaning::Entry(index) => block(graph.entries[index]),

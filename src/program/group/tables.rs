@@ -6,13 +6,13 @@
 
 use super::Grouper;
 use crate::program::{Offset, Reason, Scan};
+use crate::sorted::starting_in;
 
 /// The data addresses that fragments take, in order, each with that fragment.
 type Anchors = [(u64, usize)];
 
 fn anchors_at(anchors: &Anchors, address: u64) -> &Anchors {
-    let rest = &anchors[anchors.partition_point(|anchor| anchor.0 < address)..];
-    &rest[..rest.iter().take_while(|anchor| anchor.0 == address).count()]
+    starting_in(anchors, &(address..address.saturating_add(1)), |anchor| anchor.0)
 }
 
 /// The entry as it reads if a table starts at `start`.
