@@ -86,8 +86,7 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let mut layout = report.stage("assign addresses", || {
         Layout::new(&program, bodies, addresses, plan.code_address, options.align_functions_max_bytes)
     })?;
-    let output =
-        report.stage("emit", || emit::emit(&program, &plan, options, &mut layout, instrumented.as_ref()))?;
+    let output = report.stage("emit", || emit::emit(&program, &plan, options, &mut layout, instrumented))?;
     if options.verify {
         report.stage("verify", || verify::verify(bytes, &output))?;
     }

@@ -1,4 +1,6 @@
 // dladdr and dlsym agree with a function's address, a library's call is interposed, and alignment is kept.
+// mold 1.10 crashes on it under -q, so it is not among the hosts.
+// host: lld ld
 // cflags: -O2
 // ldflags: -rdynamic
 // modes: pie no-pie

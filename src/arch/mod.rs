@@ -164,6 +164,11 @@ pub trait Arch: micro::Assemble + Sync {
     /// The first instruction of `bytes`, as a stale profile would know it. It needs no relocations.
     fn fingerprint(&self, bytes: &[u8], address: u64) -> (Insn, Fingerprint);
 
+    /// What each of these decoded instructions does to registers.
+    fn effects(&self, image: &Image, insns: &[Insn]) -> Vec<Effects> {
+        insns.iter().map(|insn| self.describe(image.bytes_in(insn.range()), insn.address).1).collect()
+    }
+
     fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation;
 
     /// What a direct jump, branch or call does.

@@ -27,7 +27,7 @@ pub fn emit(
     plan: &Plan,
     options: &Options,
     layout: &mut Layout,
-    instrumented: Option<&Instrumented>,
+    mut instrumented: Option<Instrumented>,
 ) -> Result<Vec<u8>> {
     let mut writer = Writer::new(program.image, plan, &options.host);
     // The code names tables that follow it, so it is filled in last.
@@ -40,7 +40,9 @@ pub fn emit(
     code::place_jump_tables(layout, &mut writer);
     Tables::new(program, layout).write(program.frames, &mut writer);
 
-    instrumented.inspect(|instrumented| instrumented.append(program, plan, layout, &mut writer));
+    if let Some(instrumented) = &mut instrumented {
+        instrumented.append(program, plan, layout, &mut writer);
+    }
     if writer.end_address() - program.image.lowest_address() >= LARGEST_SPAN {
         return Err(too_large());
     }
@@ -55,7 +57,9 @@ pub fn emit(
 
     code::write(program, layout, &mut writer)?;
     references::patch(program, layout, &mut writer)?;
-    instrumented.inspect(|instrumented| instrumented.hook(layout, &mut writer));
+    if let Some(instrumented) = instrumented {
+        instrumented.hook(layout, &mut writer);
+    }
     if options.bat {
         writer.set_unloaded(bat::section(program, layout));
     }

@@ -439,6 +439,8 @@ impl<'g> Lowering<'g> {
         self.body.entries.sort_unstable_by_key(|entry| entry.0.0);
         self.body.hot.items.shrink_to_fit();
         self.body.cold.items.shrink_to_fit();
+        self.body.links.shrink_to_fit();
+        self.body.positions.shrink_to_fit();
         self.body
     }
 }

@@ -47,9 +47,7 @@ pub(super) fn resolve(draft: &mut Draft) -> Result<Dispatches, Reason> {
         return Ok(Dispatches::default());
     }
 
-    let describe =
-        |insn: &Insn| draft.program.arch.describe(draft.program.image.bytes_in(insn.range()), insn.address).1;
-    let effects: Vec<Effects> = draft.code.insns.iter().map(describe).collect();
+    let effects = draft.program.arch.effects(draft.program.image, &draft.code.insns);
     let mut tables = HashMap::default();
     let findings = loop {
         let findings = Propagation::run(draft, &effects, &mut tables, Join::Hopeful);

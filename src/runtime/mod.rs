@@ -230,13 +230,14 @@ fn is_executable(image: &Image) -> bool {
 
 impl Instrumented<'_> {
     /// Adds the description, the counters and the state to the output.
-    pub fn append(&self, program: &Program, plan: &Plan, layout: &mut Layout, writer: &mut Writer) {
+    pub fn append(&mut self, program: &Program, plan: &Plan, layout: &mut Layout, writer: &mut Writer) {
         let runtime = self.runtime;
         let counters = self.ledgers.iter().map(|ledger| u64::from(ledger.counters)).sum();
         let geometry = Geometry::new(runtime.table_bits, counters, plan.page_size);
+        let landings = self.landings(program, layout);
         let description =
-            Description::new(program.image, &runtime.names, self.landings(program, layout), &self.ledgers);
-        let (id, head) = counts::head(&description, &geometry);
+            Description::new(program.image, &runtime.names, landings, &std::mem::take(&mut self.ledgers));
+        let (id, head) = counts::head(description, &geometry);
         let own_name = format!("{id:016x}.{}", counts::EXTENSION);
         let state = attach::initial_state(
             runtime.folder.as_os_str().as_bytes(),

@@ -114,6 +114,7 @@ impl Rows {
                 });
             }
         }
+        rows.shrink_to_fit();
         Ok(Rows(rows))
     }
 

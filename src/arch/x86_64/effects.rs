@@ -12,11 +12,10 @@ fn register(register: iced_x86::Register) -> Option<Register> {
     register.is_gpr().then(|| Register(register.full_register().number() as u8))
 }
 
-pub(super) fn of(instruction: &Instruction) -> Effects {
+pub(super) fn of(instruction: &Instruction, factory: &mut InstructionInfoFactory) -> Effects {
     let mut effects = Effects { op: operation(instruction).unwrap_or_default(), ..Effects::default() };
     // With a source of zero, these leave their destination as it was.
     let may_keep = matches!(instruction.mnemonic(), Mnemonic::Bsf | Mnemonic::Bsr);
-    let mut factory = InstructionInfoFactory::new();
     for used in factory.info_options(instruction, InstructionInfoOptions::NO_MEMORY_USAGE).used_registers() {
         let Some(whole) = register(used.register()).map(Registers::from) else { continue };
         match used.access() {

@@ -10,6 +10,7 @@ mod micro;
 
 use std::ops::Range;
 
+use iced_x86::InstructionInfoFactory;
 use object::elf;
 
 use super::{
@@ -69,7 +70,21 @@ impl Arch for X86_64 {
 
     fn describe(&self, bytes: &[u8], address: u64) -> (Insn, Effects) {
         let instruction = decode::decoder(bytes, address).decode();
-        (decode::classify(&instruction), effects::of(&instruction))
+        (decode::classify(&instruction), effects::of(&instruction, &mut InstructionInfoFactory::new()))
+    }
+
+    /// Setting up a decoder costs as much as using it.
+    fn effects(&self, image: &Image, insns: &[Insn]) -> Vec<Effects> {
+        let (mut all, mut factory) = (Vec::with_capacity(insns.len()), InstructionInfoFactory::new());
+        while let rest @ [first, ..] = &insns[all.len()..] {
+            let decoder = decode::decoder(image.bytes_from(first.address), first.address);
+            let run = decoder
+                .into_iter()
+                .zip(rest)
+                .take_while(|(instruction, insn)| instruction.ip() == insn.address);
+            all.extend(run.map(|(instruction, _)| effects::of(&instruction, &mut factory)));
+        }
+        all
     }
 
     fn fingerprint(&self, bytes: &[u8], address: u64) -> (Insn, Fingerprint) {

@@ -1,6 +1,6 @@
 //! Which registers and flags are dead before each instruction of a function.
 
-use crate::arch::{Flow, Insn, Registers};
+use crate::arch::{Effects, Flow, Insn, Registers};
 use crate::lift::{Block, BlockId, Destination, Exit, Graph};
 use crate::program::Program;
 use crate::runtime::Runtime;
@@ -38,8 +38,7 @@ pub struct Dead {
 
 impl Dead {
     pub fn new(program: &Program, runtime: &Runtime, graph: &Graph) -> Dead {
-        let passage = |insn: &Insn| {
-            let (_, effects) = program.arch.describe(program.image.bytes_in(insn.range()), insn.address);
+        let passage = |(insn, effects): (&Insn, Effects)| {
             let (frees, spares) = (effects.writes - effects.reads, Registers::ALL - effects.reads);
             match insn.flow {
                 Flow::Next | Flow::Nop | Flow::Mark | Flow::Jump | Flow::Branch => Passage { frees, spares },
@@ -51,7 +50,8 @@ impl Dead {
                 }
             }
         };
-        let passages: Vec<Passage> = graph.code.insns.iter().map(passage).collect();
+        let effects = program.arch.effects(program.image, &graph.code.insns);
+        let passages: Vec<Passage> = graph.code.insns.iter().zip(effects).map(passage).collect();
         let all = vec![Registers::ALL; graph.blocks.len()];
         let mut dead = Dead { passages, at_start: all.clone(), after_steps: all.clone(), unwound: all };
         let bodies: Vec<Passage> = graph
@@ -63,7 +63,12 @@ impl Dead {
         let exits: Vec<Registers> = graph
             .blocks
             .iter()
-            .map(|block| block.terminator.as_ref().map_or(Registers::ALL, |insn| passage(insn).spares))
+            .map(|block| {
+                block
+                    .terminator
+                    .and_then(|insn| graph.code.index_of(insn.address))
+                    .map_or(Registers::ALL, |index| dead.passages[index].spares)
+            })
             .collect();
 
         let mut has_changed = true;

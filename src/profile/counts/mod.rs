@@ -96,7 +96,7 @@ pub enum Record {
 /// An encoded [`Account`], with what the link still needs to know.
 pub struct Ledger {
     pub counters: u32,
-    account: Vec<u8>,
+    account: Box<[u8]>,
     /// Input addresses that traced jumps lead to, each with the number of its block.
     pub traced_landings: Vec<(u64, u32)>,
 }
@@ -136,7 +136,7 @@ impl Geometry {
 
 impl Ledger {
     pub fn new(account: &Account, counters: u32, traced_landings: Vec<(u64, u32)>) -> Ledger {
-        Ledger { counters, account: encode(account), traced_landings }
+        Ledger { counters, account: encode(account).into(), traced_landings }
     }
 }
 
@@ -170,14 +170,16 @@ impl Description {
 }
 
 /// The ID and the head of a program's file.
-pub fn head(description: &Description, geometry: &Geometry) -> (u64, Vec<u8>) {
-    let description = encode(description);
-    let end = (Header::SIZE + description.len()) as u64;
-    let words = [end, end.next_multiple_of(geometry.page_size), geometry.slab_size, geometry.table_size]
-        .map(u64::to_le_bytes);
-    let rest = [words.as_flattened(), &description].concat();
-    let id = id_of(&rest);
-    (id, [MAGIC, &VERSION.to_le_bytes()[..], &id.to_le_bytes(), &rest].concat())
+pub fn head(description: Description, geometry: &Geometry) -> (u64, Vec<u8>) {
+    let mut head =
+        postcard::to_extend(&description, vec![0; Header::SIZE]).expect("plain data always encodes");
+    let end = head.len() as u64;
+    let words = [end, end.next_multiple_of(geometry.page_size), geometry.slab_size, geometry.table_size];
+    let (start, rest) = head.split_at_mut(Header::DESCRIPTION_END.into());
+    rest[..8 * words.len()].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
+    let id = id_of(rest);
+    start.copy_from_slice(&[MAGIC, &VERSION.to_le_bytes()[..], &id.to_le_bytes()].concat());
+    (id, head)
 }
 
 fn id_of(rest_of_head: &[u8]) -> u64 {
