@@ -51,7 +51,10 @@ pub struct Facts {
     pub has_thunks: bool,
     /// The registers that a long jump can go through.
     pub jump_scratch: Registers,
-    /// The registers that new code may compute in, where they are dead.
+    /// Callee-saved ones that serve too, where unwind tables no longer look in them. They have their DWARF numbers.
+    pub jump_scratch_once_saved: Registers,
+    /// The registers that new code may compute in, where they are dead. None is callee-saved: compilers tell
+    /// the unwinder of a save some instructions late, so it may read a register that the program does not.
     pub general_scratch: Registers,
     /// The registers that the ABI lets a linker clobber on the way into a function.
     pub linkage_scratch: Registers,

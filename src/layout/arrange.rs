@@ -125,8 +125,7 @@ impl<'g> Chains<'g> {
         let mut pending: Vec<usize> = (0..self.len()).filter(|&chain| !is_cold[chain]).collect();
         while let Some(hot) = pending.pop() {
             for &(other, target) in &jumps[hot] {
-                if is_cold[other] && Liveness::scratch_for_block(program, graph[target].range.start).is_none()
-                {
+                if is_cold[other] && Liveness::scratch_for_block(program, graph, target).is_none() {
                     is_cold[other] = false;
                     pending.push(other);
                 }

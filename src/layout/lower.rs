@@ -356,8 +356,8 @@ impl<'g> Lowering<'g> {
         let needs_scratch = facts.jumps_need_scratch() && may_be_far();
         Ok(match to {
             Destination::Block(id) => {
-                let scratch = needs_scratch
-                    .then(|| Liveness::scratch_for_block(self.program, self.graph[id].range.start));
+                let scratch =
+                    needs_scratch.then(|| Liveness::scratch_for_block(self.program, self.graph, id));
                 (Target::Label(Label(id.0)), scratch.flatten())
             }
             Destination::Outside(address) => {

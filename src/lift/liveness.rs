@@ -5,6 +5,7 @@
 
 use arrayvec::ArrayVec;
 
+use super::{BlockId, Graph};
 use crate::arch::{Flow, Register, Registers};
 use crate::program::Program;
 
@@ -58,8 +59,15 @@ impl Liveness {
     }
 
     /// A register that a long jump to a block can go through.
-    pub fn scratch_for_block(program: &Program, address: u64) -> Option<Register> {
-        Liveness::at(program, address, program.arch.facts().jump_scratch).dead.first()
+    pub fn scratch_for_block(program: &Program, graph: &Graph, id: BlockId) -> Option<Register> {
+        let (facts, address) = (program.arch.facts(), graph[id].range.start);
+        let row = graph.unwind.as_ref().and_then(|unwind| unwind.rows.at(address));
+        let is_saved = |register: &Register| {
+            row.is_some_and(|row| row.state.has_saved(gimli::Register(register.0.into())))
+        };
+        let saved = facts.jump_scratch_once_saved.iter().filter(is_saved).collect();
+        let dead = Liveness::at(program, address, facts.jump_scratch | saved).dead;
+        (dead - saved).first().or(dead.first())
     }
 
     /// Likewise for a jump to a function, on the way to which the ABI sets a register or two aside.

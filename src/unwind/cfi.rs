@@ -75,6 +75,10 @@ impl State {
         state
     }
 
+    pub fn has_saved(&self, register: Register) -> bool {
+        matches!(self.rule(register), Some(Rule::Offset(_)))
+    }
+
     fn rule(&self, register: Register) -> Option<&Rule> {
         self.rules.iter().find(|(other, _)| *other == register).map(|(_, rule)| rule)
     }

@@ -1,7 +1,7 @@
 //! The runtime's operations on AArch64.
 
 use super::encode::{ADD_IMMEDIATE, adrp, load_address};
-use super::{AArch64, FP, LR, SP, word};
+use super::{AArch64, SP, word};
 use crate::arch::micro::{Assemble, CounterForm, Machine, Micro, Relation, Size};
 use crate::arch::{Bytes, Condition, Register, Registers, Site, concat, field, words};
 
@@ -12,8 +12,8 @@ const UBFM: u32 = 0xd340_0000;
 const SYSCALL_NUMBER: Register = Register(8);
 const FLAGS_KEEPER: u32 = 14;
 
-/// x18 belongs to the platform.
-pub(super) const GENERAL_SCRATCH: Registers = Registers(!Registers::of(&[18, FP, LR, SP]).0);
+/// x0 to x17.
+pub(super) const GENERAL_SCRATCH: Registers = Registers(0x3_ffff);
 
 static MACHINE: Machine = Machine {
     stack_pointer: Register(SP as u8),

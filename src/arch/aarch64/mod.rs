@@ -54,6 +54,7 @@ impl AArch64 {
             jump_reach: 1 << 27,
             has_thunks: true,
             jump_scratch: Registers::of(&[16, 17]),
+            jump_scratch_once_saved: Registers::NONE,
             general_scratch: micro::GENERAL_SCRATCH,
             linkage_scratch: Registers::of(&[16, 17]),
             frame_registers: Registers::of(&[FP, SP]),

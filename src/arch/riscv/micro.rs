@@ -2,13 +2,14 @@
 
 use super::encode::{relative_pair, relocate};
 use super::format::{AMO, BRANCH, I_IMMEDIATE, LOAD, LUI, OP, OP_IMM, OP_IMM_32, SYSTEM, Word};
-use super::{FP, RA, RiscV, SP, ZERO};
+use super::{RiscV, SP, ZERO};
 use crate::arch::micro::{Assemble, CounterForm, Machine, Micro, Relation, Size};
 use crate::arch::{Bytes, Condition, Register, Registers, Site, concat, fits, words};
 
 const SYSCALL_NUMBER: Register = Register(17);
 
-pub(super) const GENERAL_SCRATCH: Registers = Registers(!Registers::of(&[ZERO, RA, SP, 3, 4, FP]).0);
+/// The temporaries and the arguments.
+pub(super) const GENERAL_SCRATCH: Registers = Registers(0xf003_fce0);
 
 static MACHINE: Machine = Machine {
     stack_pointer: Register(SP as u8),

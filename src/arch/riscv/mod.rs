@@ -67,8 +67,10 @@ impl RiscV {
             branch_reach: 1 << 12,
             jump_reach: 1 << 20,
             has_thunks: false,
-            // Not ra or t0, through which a jump is predicted as a return, nor what unwinding relies on.
-            jump_scratch: Registers::ALL - Registers::of(&[ZERO, RA, SP, 3, 4, 5, FP]),
+            // Not t0, through which a jump is predicted as a return.
+            jump_scratch: micro::GENERAL_SCRATCH - Registers::of(&[5]),
+            // s1 to s11.
+            jump_scratch_once_saved: Registers(0x0ffc_0200),
             general_scratch: micro::GENERAL_SCRATCH,
             linkage_scratch: Registers::of(&[T1]),
             frame_registers: Registers::of(&[SP, FP]),
