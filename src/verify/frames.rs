@@ -204,8 +204,10 @@ impl<'u> Unwinder<'u> {
             if !self.known.contains_key(&position) {
                 let fde = self.frames.fde(position)?;
                 let table = self.frames.exception_table(&fde);
-                let sites = table
-                    .map(|table| lsda::read(self.image, table, fde.initial_address()).unwrap_or_default());
+                let sites = table.map(|table| {
+                    lsda::read(self.image, table, fde.initial_address()..fde.end_address())
+                        .unwrap_or_default()
+                });
                 self.known.insert(position, Rc::new(Frame { sites, ..self.frames.evaluate(&fde) }));
             }
             self.last = self.known.get(&position).cloned();

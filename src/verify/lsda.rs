@@ -59,11 +59,11 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// The call sites of the table at `address`, for code that starts at `start`.
-pub fn read(image: &Image, address: u64, start: u64) -> Option<Vec<CallSite>> {
+/// The call sites of the table at `address`, which describes `code`.
+pub fn read(image: &Image, address: u64, code: Range<u64>) -> Option<Vec<CallSite>> {
     let mut cursor = Cursor::at(image, address);
     let pad_base = match cursor.encoding()? {
-        gimli::DW_EH_PE_omit => start,
+        gimli::DW_EH_PE_omit => code.start,
         encoding => cursor.read(encoding)?,
     };
     let types = match cursor.encoding()? {
@@ -71,23 +71,22 @@ pub fn read(image: &Image, address: u64, start: u64) -> Option<Vec<CallSite>> {
         encoding => Some((encoding, cursor.forward()?)),
     };
     let (encoding, actions) = (cursor.encoding()?, cursor.forward()?);
-    let mut sites: Vec<CallSite> = Vec::new();
-    while cursor.address() < actions {
-        let first = start.checked_add(cursor.read(encoding)?)?;
-        let range = first..first.checked_add(cursor.read(encoding)?)?;
+    let mut end = code.start;
+    // With a section for each block, a table runs on into the next one's header. No call is looked up there.
+    let site = || {
+        (cursor.address() < actions).then_some(())?;
+        let first =
+            code.start.checked_add(cursor.read(encoding)?).filter(|first| (end..code.end).contains(first))?;
+        end = first.checked_add(cursor.read(encoding)?)?.min(code.end);
         let (pad, action) = (cursor.read(encoding)?, cursor.read(gimli::DW_EH_PE_uleb128)?);
         let actions = match action {
             1.. if pad != 0 => chain(image, actions.checked_add(action - 1)?, types)?,
             _ => 0,
         };
-        // The routine gives up at the first site that starts past the address.
-        sites.last().is_none_or(|last| last.range.start <= range.start).then_some(())?;
-        sites.push(CallSite {
-            range,
-            handler: (pad != 0).then(|| Handler { pad: pad_base.wrapping_add(pad), actions }),
-        });
-    }
-    Some(sites)
+        let handler = (pad != 0).then(|| Handler { pad: pad_base.wrapping_add(pad), actions });
+        Some(CallSite { range: first..end, handler })
+    };
+    Some(std::iter::from_fn(site).collect())
 }
 
 fn chain(image: &Image, mut record: u64, types: Option<(DwEhPe, u64)>) -> Option<u64> {

@@ -89,10 +89,9 @@ impl<'a> References<'a> {
         half: &Operand,
     ) -> Option<Pairing> {
         let relocations = self.relocations(subject, insn.address);
-        // Without relaxation, an assembler resolves an `auipc` and its user within a section.
-        let neighbour = self.last_anchor.filter(|anchor| {
-            relocations.is_empty() && anchor.end() == insn.address && anchor.writes & insn.reads != 0
-        });
+        // No relocation ties an `auipc` to the next instruction if an assembler or a linker resolved the pair.
+        let neighbour =
+            self.last_anchor.filter(|anchor| anchor.end() == insn.address && anchor.writes & insn.reads != 0);
         let stated = relocations.iter().find_map(|relocation| decoder.pairing(relocation, half));
         stated.or(neighbour.map(|anchor| Pairing::Anchor(anchor.address)))
     }
