@@ -31,7 +31,7 @@ fn check(arch: &'static str, flags: &str) -> Result<()> {
     program.driver().arg("-c").arg(format!("{PROJECT}/tests/verify/stepper.cpp")).finish()?;
     let (expected, plain_steps) = step(&program, &program.link("plain", Host::Lld.plain(), &["stepper.o"])?)?;
     ensure!(plain_steps > 1000, "the program runs only {plain_steps} different instructions");
-    for option in ["shuffle=1", "shuffle=2"] {
+    for option in ["shuffle=1", "shuffle=2", "instrument=profile"] {
         let options = format!("-Wl,--hotlink-{option},--hotlink-skip=^main$");
         let file = program.link("shuffled", Host::Lld.hosted(), &["stepper.o", &options])?;
         let bytes = fs::read(&file)?;
