@@ -49,7 +49,8 @@ const char *hotlink_version(void);
 
 // Parses the arguments that the linker leaves to hotlink: every `--hotlink-NAME[=VALUE]`, and
 // `--strip-all`, `--strip-debug`, `--discard-all` and `--build-id=STYLE`, where STYLE is `none`,
-// `fast`, `md5`, `sha1`, `sha256` or `0xHEX`. Free the result with `hotlink_options_free`.
+// `fast`, `md5`, `sha1`, `sha256` or `0xHEX`. `--output=FILE` says where the image will go; split
+// DWARF is written beside it. Free the result with `hotlink_options_free`.
 enum hotlink_status hotlink_options_new(const char *const *arguments,
                                         size_t count,
                                         struct hotlink_options **options_out,

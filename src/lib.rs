@@ -2,6 +2,7 @@
 
 mod arch;
 mod capi;
+mod debug;
 #[doc(hidden)]
 pub mod driver;
 mod elf;
@@ -25,6 +26,7 @@ use std::path::PathBuf;
 pub use error::{Error, Result};
 pub use options::{BlockOrder, BuildId, FunctionOrder, HostOptions, Options};
 
+use debug::DebugInfo;
 use elf::{Image, Plan};
 use layout::{Addresses, Layout};
 use profile::Binding;
@@ -83,18 +85,18 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let instrumented = goal.runtime().map(|runtime| {
         runtime.complete(&program, &mut bodies, std::mem::take(&mut selection.ledgers), &mut addresses)
     });
+    let debug = report.stage("read debug info", || DebugInfo::read(&image, &options.host, &mut warnings));
+    debug.keep_cold_code_above_entries(&program, &mut bodies);
     let mut layout = report.stage("assign addresses", || {
         Layout::new(&program, bodies, addresses, plan.code_address, options.align_functions_max_bytes)
     })?;
-    let output = report.stage("emit", || emit::emit(&program, &plan, options, &mut layout, instrumented))?;
+    let debug = report.stage("update debug info", || debug.update(&program, &layout, &mut warnings))?;
+    let output =
+        report.stage("emit", || emit::emit(&program, &plan, options, &mut layout, instrumented, debug))?;
     if options.verify {
         report.stage("verify", || verify::verify(bytes, &output))?;
     }
 
-    let keeps_debug_info = !options.host.strip_all && !options.host.strip_debug;
-    if keeps_debug_info && image.section_named(".debug_info").is_some() && !layout.bodies.is_empty() {
-        warnings.push("debug information is stale for the functions that moved".into());
-    }
     if let Goal::Optimize(binding) = &goal {
         warnings.extend(binding.fit(selection.staleness).warning());
     }

@@ -111,6 +111,10 @@ pub struct HostOptions {
     /// The build ID that the user asked for. When it is set, the image's own ID is
     /// [`BuildId::placeholder_len`] zero bytes, and the surplus becomes program headers.
     pub build_id: Option<BuildId>,
+    /// Where the output goes. Split DWARF that changes is written beside it.
+    pub output: Option<PathBuf>,
+    /// The `.dwp` file of an image that was linked earlier.
+    pub package: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -16,6 +16,8 @@ pub fn parse<'a>(words: impl Iterator<Item = &'a OsStr>) -> Result<Options> {
         strip_debug: matches.get_flag("strip-debug"),
         discard_all: matches.get_flag("discard-all"),
         build_id: matches.get_one("build-id").cloned(),
+        output: matches.get_one("output").cloned(),
+        package: None,
     };
     Ok(options)
 }
@@ -41,6 +43,7 @@ fn command() -> Command {
         .mut_args(prefixed)
         .args(["strip-all", "strip-debug", "discard-all"].map(flag))
         .arg(Arg::new("build-id").long("build-id").value_parser(build_id))
+        .arg(Arg::new("output").long("output").value_parser(clap::value_parser!(std::path::PathBuf)))
         .disable_help_flag(true)
 }
 

@@ -56,7 +56,8 @@ pub extern "C" fn hotlink_version() -> *const c_char {
 
 /// Parses the arguments that the linker leaves to hotlink: every `--hotlink-NAME[=VALUE]`, and
 /// `--strip-all`, `--strip-debug`, `--discard-all` and `--build-id=STYLE`, where STYLE is `none`,
-/// `fast`, `md5`, `sha1`, `sha256` or `0xHEX`. Free the result with `hotlink_options_free`.
+/// `fast`, `md5`, `sha1`, `sha256` or `0xHEX`. `--output=FILE` says where the image will go; split
+/// DWARF is written beside it. Free the result with `hotlink_options_free`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hotlink_options_new(
     arguments: *const *const c_char,

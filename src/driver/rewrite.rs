@@ -28,7 +28,16 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 pub fn rewrite_file(input: &Path, output: &Path, options: &Options) -> Result<()> {
-    write(output, &in_memory(input, &files::map(input)?, options)?)
+    write(output, &in_memory(input, &files::map(input)?, &with_files(options, input, output))?)
+}
+
+/// Tells the library where split DWARF is and where it goes.
+pub fn with_files(options: &Options, input: &Path, output: &Path) -> Options {
+    let (mut options, mut package) = (options.clone(), input.as_os_str().to_owned());
+    package.push(".dwp");
+    options.host.package = Some(PathBuf::from(package)).filter(|package| package.is_file());
+    options.host.output = Some(output.into());
+    options
 }
 
 pub fn write(path: &Path, rewritten: &Output) -> Result<()> {

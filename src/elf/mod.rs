@@ -283,7 +283,7 @@ fn parse_segments(header: &elf::FileHeader64<LE>, bytes: &[u8]) -> Result<Vec<Se
     header.program_headers(LE, bytes).map_err(malformed)?.iter().map(parse).collect()
 }
 
-fn parse_sections<'a>(header: &elf::FileHeader64<LE>, bytes: &'a [u8]) -> Result<Vec<Section<'a>>> {
+pub fn parse_sections<'a>(header: &elf::FileHeader64<LE>, bytes: &'a [u8]) -> Result<Vec<Section<'a>>> {
     let table = header.sections(LE, bytes).map_err(malformed)?;
     // The output needs a few more, and has no table of extended section indices.
     if table.len() >= usize::from(elf::SHN_LORESERVE) - 16 {

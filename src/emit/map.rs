@@ -1,6 +1,10 @@
 //! The one map between old and new addresses. Unwind tables, symbols and debug information derive from it.
 
+mod whole;
+
 use std::ops::Range;
+
+pub use whole::{AddressMap, Piece, Role, merge};
 
 use crate::layout::{Body, Content, Part};
 

@@ -7,9 +7,9 @@ mod symbols;
 
 use rayon::prelude::*;
 
-pub use map::{FunctionMap, Span};
+pub use map::{AddressMap, FunctionMap, Piece, Role, Span, merge};
 
-use crate::elf::{Access, Plan, Writer};
+use crate::elf::{Access, NewSection, Plan, Writer};
 use crate::layout::{Layout, Target};
 use crate::profile::bat;
 use crate::program::Program;
@@ -28,6 +28,7 @@ pub fn emit(
     options: &Options,
     layout: &mut Layout,
     mut instrumented: Option<Instrumented>,
+    debug: Vec<NewSection>,
 ) -> Result<Vec<u8>> {
     let mut writer = Writer::new(program.image, plan, &options.host);
     // The code names tables that follow it, so it is filled in last.
@@ -60,6 +61,7 @@ pub fn emit(
     if let Some(instrumented) = instrumented {
         instrumented.hook(layout, &mut writer);
     }
+    debug.into_iter().for_each(|section| writer.set_unloaded(section));
     if options.bat {
         writer.set_unloaded(bat::section(program, layout));
     }

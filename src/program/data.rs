@@ -3,6 +3,7 @@
 use object::elf;
 
 use super::extents::is_text;
+use super::markers::{self, Marker};
 use super::scan::{cannot_follow, moving_section};
 use super::{Program, Reason};
 use crate::Result;
@@ -27,14 +28,6 @@ pub struct Offset {
     pub target: u64,
 }
 
-/// The address of an instruction, in a section that is not loaded.
-#[derive(Clone, Copy, Debug)]
-pub struct Marker {
-    pub section: usize,
-    pub offset: u64,
-    pub target: u64,
-}
-
 #[derive(Default)]
 pub(super) struct References {
     pub pointers: Vec<Pointer>,
@@ -54,7 +47,6 @@ enum Role {
     Data,
     /// A program's own section, whose pointers to functions are like any others.
     Custom,
-    Markers,
     /// Code addresses whose meaning depends on the code staying as it is, or is unknown.
     Pinning,
 }
@@ -64,19 +56,19 @@ fn role(section: &Section) -> Role {
         |prefixes: &[&str]| prefixes.iter().any(|prefix| section.name.starts_with(prefix.as_bytes()));
     if is_any(&[".gcc_except_table", ".gnu.build.attributes"]) {
         Role::Ignored
-    } else if !section.is_allocated() {
-        if is_any(&[".note.stapsdt", ".stack_sizes"]) { Role::Markers } else { Role::Pinning }
-    } else if is_any(&[
-        "__patchable_function_entries",
-        "__mcount_loc",
-        "__rseq_",
-        "xray_",
-        ".sframe",
-        "__sancov_pcs",
-        "sanmd_",
-        ".llvm_stackmaps",
-        ".llvm_faultmaps",
-    ]) {
+    } else if !section.is_allocated()
+        || is_any(&[
+            "__patchable_function_entries",
+            "__mcount_loc",
+            "__rseq_",
+            "xray_",
+            ".sframe",
+            "__sancov_pcs",
+            "sanmd_",
+            ".llvm_stackmaps",
+            ".llvm_faultmaps",
+        ])
+    {
         Role::Pinning
     } else if is_any(&[".rodata", ".data", ".lrodata", ".ldata", ".srodata", ".sdata"]) || is_text(section) {
         Role::Data
@@ -100,8 +92,13 @@ impl References {
                 for island in program.islands_in(&section.range()) {
                     finder.add_emitted(section, image.relocations_in(island))?;
                 }
+            } else if let Some(markers) = markers::read(section).filter(|_| !section.is_allocated()) {
+                let live: Vec<_> =
+                    markers.into_iter().filter(|marker| finder.is_code(marker.target)).collect();
+                finder.found.markers.extend(live);
             } else {
                 finder.add_emitted(section, image.relocations_of(section))?;
+                finder.add_erased(section);
             }
         }
         finder.add_dynamic()?;
@@ -151,10 +148,7 @@ impl Finder<'_> {
                 (stored(4, true) == Some(target.wrapping_sub(base))).then_some(Offset { site, base, target })
             };
             match (role, kind) {
-                (Role::Markers, DataRelocation::Absolute(8)) if stored(8, false) == Some(target) => {
-                    self.found.markers.push(Marker { section: section.index, offset: site, target });
-                }
-                (Role::Markers | Role::Pinning, _) => self.found.pins.push((target, Reason::AddressTable)),
+                (Role::Pinning, _) => self.found.pins.push((target, Reason::AddressTable)),
                 (_, DataRelocation::Absolute(_))
                     if relocation.symbol.is_function() && relocation.addend != 0 =>
                 {
@@ -183,6 +177,18 @@ impl Finder<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Without its relocations, any eight bytes of an unknown table may be an address.
+    fn add_erased(&mut self, section: &Section) {
+        let mut relocations = self.program.image.relocations_of(section);
+        if !section.is_allocated() && relocations.any(|relocation| relocation.kind.0 == 0) {
+            for word in section.bytes.windows(8).map(|word| integer(word, false)) {
+                if self.is_code(word) {
+                    self.found.pins.push((word, Reason::AddressTable));
+                }
+            }
+        }
     }
 
     fn add_unknown(&mut self, relocation: &Relocation) {

@@ -7,6 +7,7 @@
 mod data;
 mod extents;
 mod group;
+mod markers;
 mod reason;
 mod scan;
 
@@ -16,8 +17,9 @@ use std::ops::Range;
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-pub use data::{Marker, Offset, Pointer};
+pub use data::{Offset, Pointer};
 pub use extents::Fragment;
+pub use markers::Marker;
 pub use reason::Reason;
 pub use scan::Scan;
 

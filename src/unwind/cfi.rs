@@ -13,6 +13,7 @@ use gimli::{
 
 use super::frames::{Fde, Frames, Prelude};
 use super::pointer::{Slice, push_signed, push_unsigned};
+use crate::layout::Part;
 use crate::sorted::overlapping;
 
 type Rule = RegisterRule<usize>;
@@ -32,14 +33,18 @@ pub struct Row {
 }
 
 /// The rows of one function, by address.
+#[derive(Default)]
 pub struct Rows(Vec<Row>);
 
 impl State {
     /// The state that a CIE sets up, if it only uses the instructions that compilers put there.
-    pub(super) fn initial(frames: &Frames, cie: &CommonInformationEntry<Slice>) -> Option<State> {
+    pub(super) fn initial<'a>(
+        section: &impl UnwindSection<Slice<'a>>,
+        bases: &gimli::BaseAddresses,
+        cie: &CommonInformationEntry<Slice<'a>>,
+    ) -> Option<State> {
         let (mut register, mut offset, mut rules) = (None, 0, std::collections::BTreeMap::new());
-        let bases = frames.bases();
-        let mut instructions = cie.instructions(&frames.section, &bases);
+        let mut instructions = cie.instructions(section, bases);
         while let Some(instruction) = instructions.next().ok()? {
             match instruction {
                 CallFrameInstruction::DefCfa { register: base, offset: new } => {
@@ -87,7 +92,7 @@ impl State {
 impl Rows {
     pub(super) fn read(frames: &Frames, fdes: &[&Fde]) -> gimli::Result<Rows> {
         let (bases, mut context) = (frames.bases(), UnwindContext::new());
-        let (mut rows, mut rules) = (Vec::<Row>::new(), Vec::new());
+        let mut rows = Rows::default();
         for fde in fdes {
             let prelude =
                 frames.cies[fde.cie].prelude.as_ref().ok_or(gimli::Error::NoUnwindInfoForAddress)?;
@@ -96,30 +101,41 @@ impl Rows {
                 fde.record.start.into(),
                 gimli::EhFrame::cie_from_offset,
             )?;
-            let mut table = entry.rows(&frames.section, &bases, &mut context)?;
-            while let Some(row) = table.next_row()? {
-                let range = row.start_address()..row.end_address().min(fde.range.end);
-                if range.is_empty() {
-                    continue;
-                }
-                rules.clear();
-                // A return address that is signed and then authenticated again is as it was at first.
-                rules.extend(row.registers().filter(|(_, rule)| *rule != Rule::Constant(0)).cloned());
-                rules.sort_by_key(|(register, _)| *register);
-                let recent = rows.iter().rev().take(8).map(|row| &row.state.rules);
-                let rules = recent
-                    .chain([&prelude.state.rules])
-                    .find(|known| known[..] == rules[..])
-                    .cloned()
-                    .unwrap_or_else(|| rules[..].into());
-                rows.push(Row {
-                    range,
-                    state: State { cfa: row.cfa().clone(), rules, arguments_size: row.saved_args_size() },
-                });
-            }
+            rows.append(entry.rows(&frames.section, &bases, &mut context)?, fde.range.end, prelude)?;
         }
-        rows.shrink_to_fit();
-        Ok(Rows(rows))
+        rows.0.shrink_to_fit();
+        Ok(rows)
+    }
+
+    /// Adds the rows of an FDE that ends at `end`.
+    pub(super) fn append(
+        &mut self,
+        mut table: gimli::UnwindTable<Slice>,
+        end: u64,
+        prelude: &Prelude,
+    ) -> gimli::Result<()> {
+        let (rows, mut rules) = (&mut self.0, Vec::new());
+        while let Some(row) = table.next_row()? {
+            let range = row.start_address()..row.end_address().min(end);
+            if range.is_empty() {
+                continue;
+            }
+            rules.clear();
+            // A return address that is signed and then authenticated again is as it was at first.
+            rules.extend(row.registers().filter(|(_, rule)| *rule != Rule::Constant(0)).cloned());
+            rules.sort_by_key(|(register, _)| *register);
+            let recent = rows.iter().rev().take(8).map(|row| &row.state.rules);
+            let rules = recent
+                .chain([&prelude.state.rules])
+                .find(|known| known[..] == rules[..])
+                .cloned()
+                .unwrap_or_else(|| rules[..].into());
+            rows.push(Row {
+                range,
+                state: State { cfa: row.cfa().clone(), rules, arguments_size: row.saved_args_size() },
+            });
+        }
+        Ok(())
     }
 
     /// One state throughout, unless that is the state of an outermost frame.
@@ -159,21 +175,26 @@ pub(super) struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    pub fn new(frames: &Frames<'a>, cie: usize, address: u64) -> Self {
-        let Prelude { code_factor, data_factor, ref state, .. } =
-            *frames.cies[cie].prelude.as_ref().expect("a function with rows has a prelude");
-        Program {
-            section: frames.bytes,
-            code_factor,
-            data_factor,
-            address,
-            state: state.clone(),
-            bytes: Vec::new(),
+    pub fn new(section: &'a [u8], prelude: &Prelude, address: u64) -> Self {
+        let Prelude { code_factor, data_factor, ref state, .. } = *prelude;
+        Program { section, code_factor, data_factor, address, state: state.clone(), bytes: Vec::new() }
+    }
+
+    /// Gives each piece of a part the state that it had.
+    pub fn describe(&mut self, part: &Part, rows: &Rows, stack_pointer: Register) {
+        for span in part.spans() {
+            for row in rows.overlapping(span.origins()) {
+                let address = span.project(&row.range).start;
+                match span.depth {
+                    0 => self.set(address, &row.state),
+                    depth => self.set(address, &row.state.deeper(stack_pointer, depth)),
+                }
+            }
         }
     }
 
     /// Makes `state` hold from `address` on.
-    pub fn set(&mut self, address: u64, state: &State) {
+    fn set(&mut self, address: u64, state: &State) {
         if self.state == *state {
             return;
         }

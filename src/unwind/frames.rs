@@ -118,13 +118,7 @@ impl<'a> Frames<'a> {
 
     fn parse_prelude(&self, offset: usize, facts: &Facts) -> Option<Prelude> {
         let cie = self.section.cie_from_offset(&self.bases(), offset.into()).ok()?;
-        let can_advance = facts.instruction_alignment.is_multiple_of(cie.code_alignment_factor());
-        Some(Prelude {
-            code_factor: cie.code_alignment_factor(),
-            data_factor: cie.data_alignment_factor(),
-            return_register: cie.return_address_register(),
-            state: State::initial(self, &cie).filter(|_| can_advance && !cie.is_signal_trampoline())?,
-        })
+        Prelude::new(&self.section, &self.bases(), &cie, facts)
     }
 
     pub(super) fn bases(&self) -> gimli::BaseAddresses {
@@ -134,6 +128,24 @@ impl<'a> Frames<'a> {
     /// The FDEs that start in a range.
     pub fn fdes_in(&self, range: &Range<u64>) -> &[Fde] {
         starting_in(&self.fdes, range, |fde| fde.range.start)
+    }
+}
+
+impl Prelude {
+    pub fn new<'a>(
+        section: &impl UnwindSection<Slice<'a>>,
+        bases: &gimli::BaseAddresses,
+        cie: &gimli::CommonInformationEntry<Slice<'a>>,
+        facts: &Facts,
+    ) -> Option<Prelude> {
+        let can_advance = facts.instruction_alignment.is_multiple_of(cie.code_alignment_factor());
+        Some(Prelude {
+            code_factor: cie.code_alignment_factor(),
+            data_factor: cie.data_alignment_factor(),
+            return_register: cie.return_address_register(),
+            state: State::initial(section, bases, cie)
+                .filter(|_| can_advance && !cie.is_signal_trampoline())?,
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Unwind tables and exception tables: read for the functions that move, and written afresh for each part.
 
 mod cfi;
+mod debug_frame;
 mod frames;
 mod lsda;
 mod pointer;
@@ -9,6 +10,7 @@ mod write;
 use std::ops::Range;
 
 pub use cfi::Rows;
+pub use debug_frame::describe_for_debugger;
 pub use frames::{Fde, Frames};
 pub use lsda::Handlers;
 pub use write::Tables;

@@ -83,16 +83,10 @@ impl NewFde {
     fn new(program: &Program, body: &Body, unwind: &Unwind, parts: &[&Part]) -> NewFde {
         let range = parts[0].address..parts[parts.len() - 1].range().end;
         let stack_pointer = program.arch.facts().dwarf_stack_pointer;
-        let mut cfi = CfiProgram::new(program.frames, unwind.cie, range.start);
-        for span in parts.iter().flat_map(|part| part.spans()) {
-            for row in unwind.rows.overlapping(span.origins()) {
-                let address = span.project(&row.range).start;
-                match span.depth {
-                    0 => cfi.set(address, &row.state),
-                    depth => cfi.set(address, &row.state.deeper(stack_pointer, depth)),
-                }
-            }
-        }
+        let prelude =
+            program.frames.cies[unwind.cie].prelude.as_ref().expect("a function with rows has a prelude");
+        let mut cfi = CfiProgram::new(program.frames.bytes, prelude, range.start);
+        parts.iter().for_each(|part| cfi.describe(part, &unwind.rows, stack_pointer));
         let exceptions = unwind
             .handlers
             .as_ref()

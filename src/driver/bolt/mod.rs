@@ -26,7 +26,7 @@ pub fn llvm_bolt(words: &[OsString]) -> Result<()> {
     if !ignored.is_empty() {
         note(&format!("hotlink has no counterpart of -{}; going on without", ignored.join(", -")));
     }
-    let options = options(&flags, &input)?;
+    let options = rewrite::with_files(&options(&flags, &input)?, &input, &output);
     profiles::write_yaml_copy(&flags, &input)?;
 
     let image = files::map(&input)?;

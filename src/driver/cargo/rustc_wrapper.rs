@@ -43,7 +43,7 @@ pub fn host_options(image: &[u8]) -> Result<HostOptions> {
     let file = object::read::elf::ElfFile64::<object::LittleEndian>::parse(image)?;
     let asks = |level| file.symbol_by_name(&format!("{STRIP_SYMBOL}{level}")).is_some();
     let (strip_all, strip_debug) = (asks("symbols"), asks("debuginfo"));
-    Ok(HostOptions { strip_all, strip_debug, discard_all: false, build_id: Some(BUILD_ID) })
+    Ok(HostOptions { strip_all, strip_debug, build_id: Some(BUILD_ID), ..HostOptions::default() })
 }
 
 fn for_rewrite(words: &[OsString]) -> Vec<OsString> {

@@ -7,7 +7,7 @@ mod line;
 pub mod response_file;
 mod search;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
@@ -24,7 +24,8 @@ pub fn run(flavor: Flavor, arguments: Vec<OsString>, built_in: Option<BuiltInLld
     if line.options.is_empty() || line.only_asks {
         return host.hand_over(&line);
     }
-    let options = library::Options::new(&line.library_arguments())?;
+    let output = ["--output=".as_ref(), line.output.as_os_str()].join(OsStr::new(""));
+    let options = library::Options::new(&[line.library_arguments(), vec![output]].concat())?;
     if line.emits_relocations && line.has_own_options && line.unserved.is_none() {
         bail!(
             "{}: a rewritten file cannot keep the relocations that -q asks for; drop -q, \

@@ -1,0 +1,75 @@
+//! A program that is linked once with `-q`, and its shuffled copies.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::support::{
+    HOTLINK, Host, PROJECT, Run, command, command_with_limit, compiler, fresh_folder, target_program, text,
+};
+
+pub struct Build {
+    pub arch: &'static str,
+    pub folder: PathBuf,
+    pub plain: PathBuf,
+}
+
+pub fn source(name: &str) -> PathBuf {
+    Path::new(PROJECT).join("tests/debug/programs").join(name)
+}
+
+pub fn llvm(tool: &str) -> Command {
+    command_with_limit(format!("llvm-{tool}-22"), 15)
+}
+
+impl Build {
+    pub fn empty(name: &str, arch: &'static str) -> Result<Build> {
+        let test = std::thread::current().name().unwrap_or_default().replace("::", "-");
+        let folder = fresh_folder(&format!("debug/{test}/{arch}-{}", name.replace([' ', '/', ','], "")))?;
+        Ok(Build { arch, plain: folder.join("plain"), folder })
+    }
+
+    /// `line` is a compiler, a source and flags. `other.c` is linked in too.
+    pub fn new(arch: &'static str, host: Host, line: &str) -> Result<Build> {
+        let build = Build::empty(&format!("{}-{line}", host.name()), arch)?;
+        build.compile(line)?.args(host.plain()).args(["-Wl,-q", "-o", "plain"]).finish()?;
+        Ok(build)
+    }
+
+    /// Returns the command that links the objects.
+    pub fn compile(&self, line: &str) -> Result<Command> {
+        let words: Vec<&str> = line.split(' ').collect();
+        let driver = |is_cxx| {
+            let mut driver = compiler(words[0], self.arch, is_cxx);
+            driver.current_dir(&self.folder).args(["-O2", "-g"]).args(&words[2..]);
+            driver
+        };
+        let is_cxx = words[1].ends_with(".cpp");
+        driver(is_cxx).arg("-c").arg(source(words[1])).args(["-o", "main.o"]).finish()?;
+        driver(false).arg("-c").arg(source("other.c")).finish()?;
+        let mut link = driver(is_cxx);
+        link.args(["main.o", "other.o"]);
+        Ok(link)
+    }
+
+    /// Returns the output and the warnings.
+    pub fn rewrite(&self, options: &[&str]) -> Result<(PathBuf, String)> {
+        let output = self.folder.join("shuffled");
+        let ended =
+            command(HOTLINK).arg("rewrite").arg(&self.plain).arg("-o").arg(&output).args(options).finish()?;
+        Ok((output, text(&ended.stderr)))
+    }
+
+    pub fn shuffle(&self, options: &[&str]) -> Result<PathBuf> {
+        let (output, warnings) = self.rewrite(&[&["--shuffle=1"], options].concat())?;
+        ensure!(warnings.is_empty(), "{}: {warnings}", output.display());
+        let run = |program| target_program(self.arch, program).succeed();
+        ensure!(run(&output)? == run(&self.plain)?, "{} prints something else", output.display());
+        Ok(output)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        crate::compare::check(&self.plain, &self.shuffle(&[])?)
+    }
+}

@@ -1,0 +1,210 @@
+//! Compares what two files say about each instruction, without hotlink's map between their addresses.
+//!
+//! An instruction is known by its text without numbers, and described by its inline stack and by all the
+//! scopes, locations and call sites that cover it. Each of the plain link's must be found again, as often.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use gimli::{AttributeValue, Dwarf, DwarfPackage, EndianSlice, LittleEndian, SectionId, UnitRef};
+use object::{Object, ObjectSection};
+use regex::Regex;
+
+use crate::build::llvm;
+use crate::support::{Run, text};
+
+/// What a rewrite may drop, add or replace: jumps, padding, and the parts of a pc-relative address or a dispatch.
+const NOT_COPIED: &str = r"^(j[a-z]*|b|b\..*|b(eq|ne|lt|ge|gt|le)[uz]?|[ct]bn?z|.*nop.*|xchgw %ax, %ax|int3|udf|unimp|ud2|brk|ebreak|auipc|adrp?|<unknown>)( |$)|^ldr[bh] w\d+, \[x\d+, [wx]|^add x\d+, x\d+, (w\d+, sxt[bh]|x\d+, lsl)";
+
+pub fn check(plain: &Path, rewritten: &Path) -> Result<()> {
+    let context = || rewritten.display().to_string();
+    let (before, after) = (describe(plain)?, describe(rewritten).with_context(context)?);
+    let is_described = |(description, _): &&(String, u64)| !description.contains("??:0");
+    let old_end = before.iter().map(|(_, address)| *address).max().unwrap_or(0);
+    let moved = after.iter().filter(is_described).filter(|(_, address)| *address > old_end).count();
+    ensure!(moved > 10, "{}: only {moved} moved instructions have a line", context());
+
+    let mut counts = HashMap::<&str, i32>::new();
+    after.iter().for_each(|(description, _)| *counts.entry(description).or_default() += 1);
+    let lost: Vec<_> = (before.iter().filter(is_described))
+        .filter(|(description, _)| {
+            *counts.entry(description).and_modify(|count| *count -= 1).or_insert(-1) < 0
+        })
+        .collect();
+    ensure!(
+        lost.is_empty(),
+        "{}: {} of {} differ: {:x?}",
+        context(),
+        lost.len(),
+        before.len(),
+        &lost[..lost.len().min(3)]
+    );
+
+    let (known, found) = (errors(plain)?, errors(rewritten)?);
+    for (error, count) in &found {
+        // An expression that LLVM cannot read counts once for each piece of its range.
+        let count = if error.contains("invalid DWARF expression") || error.contains("not supported") {
+            &1
+        } else {
+            count
+        };
+        ensure!(known.get(error) >= Some(count), "{}: {count} times {error}", context());
+    }
+    Ok(())
+}
+
+/// How often `llvm-dwarfdump --verify` finds each kind of fault.
+fn errors(file: &Path) -> Result<HashMap<String, usize>> {
+    // The verifier loops for ever on a call site in an inner scope, so it sees those under another tag.
+    let (mut bytes, copy) = (fs::read(file)?, file.with_extension("retagged"));
+    let table = crate::damage::extent(&bytes, ".debug_abbrev")?;
+    let call_site =
+        regex::bytes::Regex::new(r"(?-u)\x48[\x00\x01][\x7d\x7f\x81-\x83]|\x89\x82\x01[\x00\x01]")?;
+    for offset in call_site.find_iter(&bytes[table.clone()]).map(|tag| tag.start()).collect::<Vec<_>>() {
+        bytes[table.start + offset] += 0x10;
+    }
+    fs::write(&copy, bytes)?;
+    let ended = llvm("dwarfdump").arg("--verify").arg(copy).output()?;
+    let printed = text(&ended.stdout) + &text(&ended.stderr);
+    ensure!(printed.contains("No errors.") || printed.contains("Errors detected."), "{printed}");
+    let numbers = Regex::new(r"0x[0-9a-f]+|\d+")?;
+    let mut errors = HashMap::new();
+    for line in printed.lines().filter(|line| line.starts_with("error:") || line.starts_with("warning:")) {
+        *errors.entry(numbers.replace_all(line, "N").into_owned()).or_default() += 1;
+    }
+    Ok(errors)
+}
+
+/// Each copied instruction's description and address.
+fn describe(file: &Path) -> Result<Vec<(String, u64)>> {
+    let listing = llvm("objdump").args(["-d", "--no-show-raw-insn"]).arg(file).succeed()?;
+    let (not_copied, numbers) =
+        (Regex::new(NOT_COPIED)?, Regex::new(r"<.*|(# |//).*|(, )?[#$]?-?0x[0-9a-f]+")?);
+    let parse = |line: &str| {
+        let (address, instruction) = line.trim_start().split_once(':')?;
+        Some((u64::from_str_radix(address, 16).ok()?, instruction.trim().replace('\t', " ")))
+    };
+    let mut all: Vec<(u64, String)> = listing.lines().filter_map(parse).collect();
+    all.push((u64::MAX, String::new()));
+    let copied: Vec<_> = all.windows(2).filter(|pair| !not_copied.is_match(&pair[0].1)).collect();
+
+    let questions = file.with_extension("addresses");
+    fs::write(&questions, copied.iter().map(|pair| format!("{:#x}\n", pair[0].0)).collect::<String>())?;
+    let mut symbolizer = llvm("symbolizer");
+    // Linkage names would come from the symbol table, which has NAME.cold.
+    symbolizer.arg("--functions=short").arg("--obj").arg(file).stdin(File::open(&questions)?);
+    let answers = symbolizer.succeed()?;
+    ensure!(answers.split_terminator("\n\n").count() == copied.len());
+
+    let cover = Cover::of(file)?;
+    let describe = |(pair, stack): (&[(u64, String)], &str)| {
+        let (start, instruction) = &pair[0];
+        // A debugger looks a caller's frame up by the last byte of the call.
+        let is_call = instruction.starts_with("call") || instruction.starts_with("bl");
+        let covers = (cover.at(*start), is_call.then(|| cover.at(pair[1].0 - 1)));
+        let shape = numbers.replace_all(instruction, "").replace("mv ", "addi ").replace(", (", "(");
+        (format!("{} {covers:x?} {stack}", shape.trim()), *start)
+    };
+    Ok(copied.into_iter().zip(answers.split("\n\n")).map(describe).collect())
+}
+
+type Slice = EndianSlice<'static, LittleEndian>;
+
+/// From each address on, the sum of the hashes of all that covers it.
+#[derive(Default)]
+struct Cover(BTreeMap<u64, u64>);
+
+/// Returns a file's sections by name.
+fn load(path: &Path) -> Result<impl Fn(Option<&str>) -> Result<Slice> + use<>> {
+    let mut objcopy = llvm("objcopy");
+    let bytes = objcopy.arg("--decompress-debug-sections").arg(path).arg("-").finish()?.stdout;
+    let file = object::File::parse(&*bytes.leak())?;
+    Ok(move |name: Option<&str>| {
+        let section = file.sections().filter(|section| section.name().ok() == name).last();
+        Ok(Slice::new(section.map_or(Ok(&[][..]), |section| section.data())?, LittleEndian))
+    })
+}
+
+impl Cover {
+    fn of(path: &Path) -> Result<Cover> {
+        let sections = load(path)?;
+        let dwarf = Dwarf::load(|id: SectionId| sections(Some(id.name())))?;
+        let package = Some(path.with_extension("dwp")).filter(|path| path.exists()).map(|path| {
+            let sections = load(&path)?;
+            DwarfPackage::load(|id: SectionId| sections(id.dwo_name()), sections(None)?)
+        });
+        let (package, mut cover, mut headers) = (package.transpose()?, Cover::default(), dwarf.units());
+        while let Some(header) = headers.next()? {
+            let unit = dwarf.unit(header)?;
+            cover.add_unit(unit.unit_ref(&dwarf))?;
+            let Some((id, name)) = unit.dwo_id.zip(unit.dwo_name()?) else { continue };
+            let split = if let Some(package) = &package {
+                package.find_cu(id, &dwarf)?.context("a unit is not in the package")?
+            } else {
+                let sections = load(&path.with_file_name(dwarf.attr_string(&unit, name)?.to_string()?))?;
+                let mut split = Dwarf::load(|id: SectionId| sections(id.dwo_name()))?;
+                split.make_dwo(&dwarf);
+                split
+            };
+            let mut headers = split.units();
+            while let Some(header) = headers.next()? {
+                let mut split_unit = split.unit(header)?;
+                split_unit.copy_relocated_attributes(&unit);
+                cover.add_unit(split_unit.unit_ref(&split))?;
+            }
+        }
+        let mut sum = 0u64;
+        for step in cover.0.values_mut() {
+            sum = sum.wrapping_add(*step);
+            *step = sum;
+        }
+        Ok(cover)
+    }
+
+    fn add_unit(&mut self, unit: UnitRef<Slice>) -> Result<()> {
+        let mut entries = unit.entries();
+        while let Some(entry) = entries.next_dfs()? {
+            let mut ranges = unit.die_ranges(entry)?;
+            while let Some(range) = ranges.next()? {
+                self.add(range.begin, range.end, entry.offset());
+            }
+            for attribute in entry.attrs() {
+                let is_return = attribute.name() == gimli::DW_AT_call_return_pc
+                    || (attribute.name(), entry.tag()) == (gimli::DW_AT_low_pc, gimli::DW_TAG_GNU_call_site);
+                if let Some(address) = unit.attr_address(attribute.value())?.filter(|_| is_return) {
+                    self.add(address.saturating_sub(1), address, entry.offset());
+                }
+                if let list @ (AttributeValue::LocationListsRef(_) | AttributeValue::DebugLocListsIndex(_)) =
+                    attribute.value()
+                {
+                    let mut locations = unit.attr_locations(list)?.context("a list")?;
+                    while let Some(location) = locations.next()? {
+                        self.add(
+                            location.range.begin,
+                            location.range.end,
+                            (entry.offset(), location.data.0.slice()),
+                        );
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, start: u64, end: u64, fact: impl Hash) {
+        let mut hasher = DefaultHasher::new();
+        fact.hash(&mut hasher);
+        let is_discarded = start <= 1;
+        for (address, step) in [(start, hasher.finish()), (end, hasher.finish().wrapping_neg())] {
+            let sum = self.0.entry(address).or_default();
+            *sum = sum.wrapping_add(if is_discarded { 0 } else { step });
+        }
+    }
+
+    fn at(&self, address: u64) -> u64 {
+        self.0.range(..=address).next_back().map_or(0, |(_, sum)| *sum)
+    }
+}
