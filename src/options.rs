@@ -72,7 +72,7 @@ pub struct Options {
     pub split_eh: bool,
 
     /// Start a function on a cache line if that takes no more padding than this
-    #[arg(long, value_name = "BYTES", default_value = "16")]
+    #[arg(long, value_name = "BYTES", default_value = "32")]
     pub align_functions_max_bytes: u64,
 
     /// How many threads to use [default: one per core]
