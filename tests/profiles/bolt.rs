@@ -75,3 +75,20 @@ fn perf2bolt_takes_our_note_and_finds_a_hash_for_every_block() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn we_take_its_note() -> Result<()> {
+    let app = traced("their-note", "x86_64")?;
+    app.hotlink("profile convert trace.txt --binary app -o app.fdata").finish()?;
+    app.bolt(
+        "llvm-bolt",
+        "app -o bolted -data app.fdata -enable-bat -reorder-blocks=ext-tsp -split-functions",
+    )?;
+    app.write("bolted.txt", Trace::of(&app, "bolted")?.aggregated())?;
+    app.hotlink("profile convert bolted.txt --binary bolted -o again.fdata").finish()?;
+    let fdata = app.read("again.fdata")?;
+    assert_eq!(["classify", "rare"].map(|name| calls_to(&fdata, name)), [320, 20]);
+    let report = app.optimize("app", "--profile bolted.txt --profiled-binary bolted")?;
+    assert!(percent(&report, "lost") < 1.0, "{}", report["profile"]);
+    Ok(())
+}

@@ -84,3 +84,18 @@ fn an_optimized_program_without_the_note_is_refused() -> Result<()> {
     assert!(complaint.contains("optimized without the `bat` option"), "{complaint}");
     Ok(())
 }
+
+#[test]
+fn the_largest_counts_still_give_a_working_program() -> Result<()> {
+    let app = App::new("largest", "x86_64")?;
+    app.build("next", &["-no-pie", "-DNEXT_RELEASE"])?;
+    let trace = Trace::of(&app, "app")?;
+    for recording in [trace.with_branch_stacks()?, trace.with_samples(7)?] {
+        app.write("perf.data", recording)?;
+        app.hotlink("profile convert --weighted-input 1e30,perf.data -o largest.hlprof").finish()?;
+        for release in ["app", "next"] {
+            assert_eq!(app.optimize(release, "--profile largest.hlprof")?["profile"]["weight"], u64::MAX);
+        }
+    }
+    Ok(())
+}

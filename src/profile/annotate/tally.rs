@@ -101,7 +101,8 @@ impl Tally {
         });
         let is_last = graph[block].terminator.is_none() || insn.end() == graph[block].range.end;
         let mut route = Route::default();
-        if inner.is_some() && !(insn.is_call() && reentry.is_some()) {
+        let is_recursion = reentry.is_some() && (insn.is_call() || insn.flow == Flow::IndirectJump);
+        if inner.is_some() && !is_recursion {
             return ((coarse || is_last) && self.find_path(graph, block, inner?, coarse, &mut route))
                 .then_some(route);
         }

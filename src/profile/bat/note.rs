@@ -196,3 +196,28 @@ impl Decoder<'_> {
         entries.is_sorted_by_key(|entry| entry.output).then_some(Part { address, entries })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_note_survives_a_round_trip_and_a_truncated_one_is_refused() {
+        let block = |output, input, index| Entry { output, input, kind: Kind::Block { index, hash: !0 } };
+        let entries =
+            vec![block(0, 0x40, 3), Entry { output: 4, input: 0x44, kind: Kind::Branch }, block(6, 0, 0)];
+        let hot_part = Part { address: 0x9000, entries };
+        let note = Note {
+            functions: vec![Function {
+                hot_part,
+                hash: 7,
+                block_count: 4,
+                secondary_entries: vec![0x10, 0x40],
+            }],
+            cold_parts: vec![(0, Part { address: 0x1005, entries: vec![block(0, 0x10, 1)] })],
+        };
+        let bytes = note.encode();
+        assert_eq!(Note::decode(&bytes), Some(note));
+        assert!((0..bytes.len() - 3).all(|length| Note::decode(&bytes[..length]).is_none()));
+    }
+}
