@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .common import Bench, Program, compared, table
-from .measure import Cost, cost_of
+from .measure import Command, Cost, cost_of
 from .production import perf2bolt_command, record
 
 
@@ -19,7 +19,7 @@ def rows(program: Program) -> Iterator[list[str]]:
     recording = record(program, binary)
 
     def convert(source: Path) -> Cost:
-        command = [program.bench.hotlink, "profile", "convert", source, "-o", program.path("converted.fdata")]
+        command: Command = [program.bench.hotlink, "profile", "convert", source, "-o", program.path("converted.fdata")]
         return min((cost_of(command) for _ in range(program.bench.rounds)), key=lambda cost: cost.seconds)
 
     ours = convert(recording)

@@ -22,8 +22,10 @@ pub fn apply(program: &Program, graph: &mut Graph, tally: Tally) {
     let counts = infer(&problem.blocks, &problem.jumps);
 
     let mut jump_counts = counts.jumps.iter().copied();
-    for (block, &count) in graph.blocks.iter_mut().zip(&counts.blocks) {
-        block.count = count;
+    // A compiler that set a function's cold code aside took the rest for warm, and samples are too few to refute it.
+    let was_split = is_sampled && program.function(graph.function).fragments.len() > 1;
+    for ((block, &count), known) in graph.blocks.iter_mut().zip(&counts.blocks).zip(&problem.blocks) {
+        block.count = count.max(u64::from(was_split && !known.is_unlikely));
         match &mut block.exit {
             Exit::Dispatch { table, edges } => {
                 jump_counts.next();
