@@ -166,11 +166,9 @@ impl Subject<'_> {
 
     fn decode_new(&self, decoder: &mut dyn Decoder, address: u64) -> Insn {
         let insn = decoder.decode(self.images.new, address);
-        let probe = self
-            .counters
-            .as_ref()
-            .and_then(|counters| isa::probe::at(decoder, self.images.new, counters, &insn));
-        probe.unwrap_or(insn)
+        let (image, Some(counters)) = (self.images.new, &self.counters) else { return insn };
+        let probe = isa::probe::at(decoder, image, counters, &insn);
+        probe.or_else(|| isa::probe::thunk_at(decoder, image, counters, &insn)).unwrap_or(insn)
     }
 
     fn is_function(&self, address: u64) -> bool {

@@ -19,7 +19,7 @@ fn capped(folder: &Path, words: &str) -> Command {
 }
 
 fn sample(name: &str, arch: &'static str, more: &str) -> Result<Program> {
-    let source = fs::read_to_string(format!("{PROJECT}/fuzz/sample.cpp"))? + more;
+    let source = fs::read_to_string(format!("{PROJECT}/tests/verify/sample.cpp"))? + more;
     let program = Program::compile(name, arch, "clang", "-O2", &source)?;
     program.link("input", Host::Lld.plain(), &["-Wl,-q,--build-id"])?;
     Ok(program)

@@ -18,6 +18,8 @@ pub struct Forms {
     pub red_zone: u64,
     /// The flags, where they count as a register, and the instruction that brings them back.
     pub flags: (Registers, &'static str),
+    /// The registers that a linker's thunk loads its target into.
+    pub thunk_registers: Registers,
     pub stack_step: fn(&Text) -> Option<StackStep>,
 }
 
@@ -46,6 +48,43 @@ pub fn at(decoder: &mut dyn Decoder, image: &Image, counters: &Range<u64>, first
     }?;
     let len = (reader.next - first.address).try_into().ok()?;
     Some(Insn { address: first.address, len, flow: Flow::Probe, scratch, ..Insn::default() })
+}
+
+/// The linker's thunk that starts with `first`, as one jump, although probes lie between its instructions.
+pub fn thunk_at(
+    decoder: &mut dyn Decoder,
+    image: &Image,
+    counters: &Range<u64>,
+    first: &Insn,
+) -> Option<Insn> {
+    const MOST_STEPS: usize = 12;
+    let register = Some(first.writes).filter(|&register| register & decoder.probes().thunk_registers != 0)?;
+    let literal = |address| image.unsigned(address, 8).filter(|_| image.is_code(address));
+    let mut target = first.operand(Usage::High).or_else(|| literal(first.operand(Usage::Access)?))?;
+    let (mut next, mut scratch) = (first.end(), register);
+    for _ in 0..MOST_STEPS {
+        let insn = decoder.decode(image, next);
+        let insn = at(decoder, image, counters, &insn).unwrap_or(insn);
+        (next, scratch) = (insn.end(), scratch | insn.scratch);
+        match (insn.flow, [insn.reads, insn.writes].map(|used| used == register), insn.operand(Usage::Low)) {
+            (Flow::Probe | Flow::Nop, ..) => {}
+            (Flow::Next, [true, true], Some(offset)) => target = target.wrapping_add(offset),
+            (Flow::Next, [true, true], None) => target = literal(target)?,
+            (Flow::IndirectJump, [true, _], _) => {
+                let len = (next - first.address).try_into().ok()?;
+                return Some(Insn {
+                    address: first.address,
+                    len,
+                    flow: Flow::Jump,
+                    target,
+                    scratch,
+                    ..Insn::default()
+                });
+            }
+            _ => break,
+        }
+    }
+    None
 }
 
 impl Reader<'_> {

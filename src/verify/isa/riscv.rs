@@ -31,6 +31,7 @@ static PROBES: Forms = Forms {
     stack_pointer: 1 << 2,
     red_zone: 0,
     flags: (0, ""),
+    thunk_registers: 0,
     stack_step,
 };
 

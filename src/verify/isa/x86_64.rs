@@ -40,6 +40,7 @@ static PROBES: Forms = Forms {
     stack_pointer: 1 << 4,
     red_zone: 128,
     flags: (FLAGS, "sahf"),
+    thunk_registers: 0,
     stack_step,
 };
 

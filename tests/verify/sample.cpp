@@ -1,4 +1,4 @@
-// A small program with exceptions, a jump table and function pointers, for the fuzzers to damage.
+// A small program with exceptions, a jump table and function pointers, to be damaged.
 extern "C" int printf(const char *, ...);
 
 struct Guard {
