@@ -5,9 +5,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::support::{
-    HOTLINK, Host, PROJECT, Run, command, command_with_limit, compiler, fresh_folder, target_program, text,
-};
+use crate::support::{HOTLINK, Host, PROJECT, Run, command, compiler, fresh_folder, target_program, text};
 
 pub struct Build {
     pub arch: &'static str,
@@ -20,7 +18,7 @@ pub fn source(name: &str) -> PathBuf {
 }
 
 pub fn llvm(tool: &str) -> Command {
-    command_with_limit(format!("llvm-{tool}-22"), 15)
+    command(format!("llvm-{tool}-22"))
 }
 
 impl Build {
