@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::order::{self, Node};
 use super::random;
-use crate::lift::{BlockId, Exit, Graph, Liveness};
+use crate::lift::{BlockId, Graph, Liveness};
 use crate::program::Program;
 use crate::{BlockOrder, Options};
 
@@ -147,13 +147,11 @@ impl<'g> Chains<'g> {
         let mut edges = Vec::new();
         for (from, &chain) in (0..).zip(chains) {
             for block in self.blocks(chain).map(|id| &graph[id]) {
-                // An indirect jump gains from nearness, but not from a fall-through.
-                let discount = if matches!(block.exit, Exit::Dispatch { .. }) { 4 } else { 1 };
                 edges.extend(block.exit.edges().filter_map(|edge| {
                     Some(order::Edge {
                         from,
                         to: node_of(edge.to.block()?)? as u32,
-                        count: edge.count.div_ceil(discount),
+                        count: edge.count,
                         offset: 0,
                     })
                 }));

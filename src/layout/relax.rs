@@ -82,14 +82,11 @@ impl Layout {
     }
 
     fn place(&mut self, facts: &Facts, clusters: &[Cluster], max_padding: u64) {
-        const CACHE_LINE: u64 = 64;
         let mut end = self.range.start + LEAD_IN;
         for cluster in clusters {
             let bodies = &mut self.bodies[cluster.bodies.clone()];
             for body in bodies.iter_mut() {
-                let line = end.next_multiple_of(CACHE_LINE);
-                let straddles = end + body.hot.size() > line;
-                let start = if straddles && line - end <= max_padding { line } else { end };
+                let start = preferred_start(end, body.hot.size(), max_padding);
                 end = body.hot.place(facts, start.next_multiple_of(body.alignment));
             }
             for body in bodies {
@@ -214,6 +211,13 @@ impl Layout {
         cluster.thunks.insert(std::mem::replace(target, Target::Entry(thunk)), thunk);
         Ok(())
     }
+}
+
+/// The start of a cache line for a function that would cross one, or else that of a fetch group.
+fn preferred_start(free: u64, size: u64, max_padding: u64) -> u64 {
+    let (line, group) = (free.next_multiple_of(64), free.next_multiple_of(16));
+    let choices = Some(line).filter(|&line| group + size > line).into_iter().chain([group]);
+    choices.filter(|_| size > 0).find(|start| start - free <= max_padding).unwrap_or(free)
 }
 
 fn out_of_reach(program: &Program, function: Option<FunctionId>) -> Error {
