@@ -239,7 +239,10 @@ impl Walker<'_, '_> {
         set_aside: Registers,
         at: Both<u64>,
     ) -> Result<(), Fault> {
+        // A signal may need the stack, even if the code is about to overwrite its pointer.
+        let takes_stack = overwritten & self.decoder.probes().stack_pointer != 0;
         match liveness::at(self.decoder, self.subject.images.old, at.old, overwritten) {
+            _ if takes_stack => return Err(Fault::at(at, "the stack pointer is overwritten")),
             Liveness::Dead => {}
             Liveness::Unread | Liveness::Unknown if overwritten & !set_aside == 0 => {}
             Liveness::Unknown => self.found.summary.undecided += 1,
