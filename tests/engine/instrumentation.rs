@@ -218,6 +218,20 @@ fn damaged_and_foreign_files_are_errors() -> Result<()> {
     Ok(())
 }
 
+/// The files in `stored/` come from one run of `lives.c`. Every later release must still read them.
+#[test]
+fn stored_profiles_open() -> Result<()> {
+    let shop = Workshop::new("stored", "x86_64", "gcc")?;
+    let stored = format!("{PROJECT}/tests/engine/stored/version-1");
+    let counters = command("xz").args(["-dc", &format!("{stored}.hlcounts.xz")]).finish()?.stdout;
+    fs::write(shop.path("old.hlcounts"), counters)?;
+    let (counts, converted) =
+        (Counts::of(&shop, "old.hlcounts")?, Counts::of(&shop, &format!("{stored}.hlprof"))?);
+    assert_eq!((counts.entries("main"), counts.entries("work")), (1, 100));
+    assert_eq!(counts.0, converted.0);
+    Ok(())
+}
+
 #[test]
 fn counts_agree_with_bolt_on_sqlite() -> Result<()> {
     let shop = Workshop::new("sqlite", "x86_64", "clang")?;
