@@ -164,7 +164,6 @@ mod tests {
     /// Walks random graphs from the outside and back, and compares what the counters say with the truth.
     #[test]
     fn sums_of_counters_give_every_arc() {
-        let (mut all_counters, mut all_arcs) = (0, 0);
         for seed in 0..300 {
             let mut draws = 0u64..;
             let mut draw =
@@ -207,8 +206,24 @@ mod tests {
             let derived: Vec<u64> =
                 solution.sources.iter().map(|source| value(&sums, source.unwrap())).collect();
             assert_eq!(derived, truth, "seed {seed}");
-            (all_counters, all_arcs) = (all_counters + counters.len(), all_arcs + arcs.len());
         }
-        assert!(all_counters * 4 < all_arcs * 3, "{all_counters} counters for {all_arcs} arcs");
+    }
+
+    #[test]
+    fn a_diamond_has_a_counter_in_each_arm_and_no_other() {
+        let ends = [
+            (None, Some(0)),
+            (Some(0), Some(1)),
+            (Some(0), Some(2)),
+            (Some(1), Some(3)),
+            (Some(2), Some(3)),
+            (Some(3), None),
+        ];
+        let mut nodes = Vec::new();
+        solve(4, &ends.map(|(from, to)| Arc { from, to, is_wanted: true }), |chain, _| {
+            nodes.push(chain.nodes.clone());
+            true
+        });
+        assert_eq!(nodes, [[1], [2]]);
     }
 }
