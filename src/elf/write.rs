@@ -152,6 +152,10 @@ impl<'a> Writer<'a> {
                 self.plan.segment_after(last.file_range().end, last.address + last.memory_size, access)
             }
         };
+        // Evicted sections keep their distances and alignments, and `objcopy` wants no gap before them.
+        let evicted = if access == Access::Read { &self.plan.evicted[..] } else { &[] };
+        let block_start = evicted.first().map_or(0, |&first| self.image.sections[first].address);
+        let (offset, address) = (offset + block_start % 64, address + block_start % 64);
         let flags = match access {
             Access::Execute => elf::PF_R | elf::PF_X,
             Access::Read => elf::PF_R,
@@ -168,13 +172,8 @@ impl<'a> Writer<'a> {
             ..Segment::default()
         };
         self.segments.push((access, segment));
-        if let (Access::Read, Some(&first)) = (access, self.plan.evicted.first()) {
-            // The block keeps its distances and alignments.
-            let block_start = self.image.sections[first].address / 64 * 64;
-            for &index in &self.plan.evicted {
-                let section = &self.image.sections[index];
-                self.place(Placed::input(section), address + section.address - block_start);
-            }
+        for section in evicted.iter().map(|&index| &self.image.sections[index]) {
+            self.place(Placed::input(section), address + section.address - block_start);
         }
     }
 

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result};
 
 use crate::Workshop;
-use crate::support::{ARCHES, Run, command, text};
+use crate::support::{ARCHES, HOTLINK, Run, command, text};
 
 fn readelf(shop: &Workshop, name: &str, option: &str) -> Result<String> {
     command("llvm-readelf-22").arg(option).arg(shop.path(name)).succeed()
@@ -58,6 +58,20 @@ fn the_output_is_an_ordinary_file() -> Result<()> {
         shop.program("small").succeed()?;
     }
     Ok(())
+}
+
+#[test]
+fn a_file_that_was_already_linked_stays_ordinary() -> Result<()> {
+    let shop = Workshop::new("linked", "x86_64", "clang")?;
+    shop.link("counts.cpp", "plain", &["-Wl,-q"])?;
+    let run = |program: &str, arguments: &[&str]| {
+        command(program).current_dir(&shop.folder).args(arguments).finish()
+    };
+    run(HOTLINK, &["rewrite", "plain", "-o", "app", "--shuffle=1"])?;
+    for arguments in [["--only-keep-debug", "app", "app.debug"], ["--strip-all", "app", "small"]] {
+        assert_eq!(text(&run("objcopy", &arguments)?.stderr), "");
+    }
+    shop.program("small").succeed().map(drop)
 }
 
 #[test]
