@@ -147,7 +147,11 @@ impl Walker<'_, '_> {
                 // The start-up code of an instrumented executable has no caller to unwind to.
                 continue;
             }
-            let mut candidates = route().chain(Some(claim.from.old).filter(|_| is_own));
+            // A function that is one jump has a stub that looks like a patched reference.
+            let source = claim.from.old;
+            let jumps_here = self.unwinders.old.rules(source).is_some()
+                && self.decoder.decode(subject.images.old, source).flow == Flow::Jump;
+            let mut candidates = route().chain(Some(source).filter(|_| is_own || jumps_here));
             if !candidates
                 .any(|address| self.unwinders.old.rules(address).is_none_or(|old| Some(old.caller) == rules))
             {
