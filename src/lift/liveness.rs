@@ -58,6 +58,24 @@ impl Liveness {
         Liveness { dead: found.dead & found.unread, ..found }
     }
 
+    /// The same, except that it may stop at the first dead register. Most code soon overwrites one.
+    fn of_any(program: &Program, start: u64, candidates: Registers) -> Liveness {
+        let (mut bytes, mut address, mut unread) = (program.image.bytes_from(start), start, candidates);
+        while !bytes.is_empty() && !unread.is_empty() && address - start < BUDGET as u64 {
+            let (insn, effects) = program.arch.describe(bytes, address);
+            unread = unread - effects.reads;
+            let dead = unread & effects.writes;
+            if !dead.is_empty() {
+                return Liveness { dead, unread: dead };
+            }
+            if !matches!(insn.flow, Flow::Next | Flow::Nop | Flow::Mark) {
+                break;
+            }
+            (address, bytes) = (insn.end(), bytes.get(insn.len.into()..).unwrap_or_default());
+        }
+        Liveness::at(program, start, candidates)
+    }
+
     /// A register that a long jump to a block can go through.
     pub fn scratch_for_block(program: &Program, graph: &Graph, id: BlockId) -> Option<Register> {
         let (facts, address) = (program.arch.facts(), graph[id].range.start);
@@ -66,14 +84,13 @@ impl Liveness {
             row.is_some_and(|row| row.state.has_saved(gimli::Register(register.0.into())))
         };
         let saved = facts.jump_scratch_once_saved.iter().filter(is_saved).collect();
-        let dead = Liveness::at(program, address, facts.jump_scratch | saved).dead;
-        (dead - saved).first().or(dead.first())
+        Liveness::of_any(program, address, facts.jump_scratch | saved).dead.first()
     }
 
     /// Likewise for a jump to a function, on the way to which the ABI sets a register or two aside.
     pub fn scratch_for_function(program: &Program, address: u64) -> Option<Register> {
         let facts = program.arch.facts();
-        let found = Liveness::at(program, address, facts.jump_scratch);
+        let found = Liveness::of_any(program, address, facts.jump_scratch);
         found.dead.first().or((found.unread & facts.linkage_scratch).first())
     }
 }
