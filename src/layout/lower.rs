@@ -123,11 +123,6 @@ impl<'g> Lowering<'g> {
             graph[*id].exit.direct_edges().any(|edge| edge.to == Destination::Block(*next))
         };
         let mut pads = HashMap::default();
-        // An exception table cannot name a landing pad at offset 0.
-        if let Some(&first) = order.first().filter(|&&first| graph.pads.iter().any(|&(_, pad)| pad == first))
-        {
-            self.push(Item::new(graph[first].range.start, Content::Literal(self.program.arch.facts().trap)));
-        }
         for run in order.chunk_by(|id, next| falls_into(id, next) || graph[*id].is_glued) {
             // Branches grow, so half of their reach is held back.
             let end = self.distance + run.iter().map(size).sum::<u64>();
@@ -138,6 +133,7 @@ impl<'g> Lowering<'g> {
                 self.place_trampolines()?;
             }
             for (index, &id) in run.iter().enumerate() {
+                self.keep_pad_off_start(id);
                 if let Some(entry) = entries.get(&id) {
                     self.lower_entry(entry, id);
                 }
@@ -155,6 +151,24 @@ impl<'g> Lowering<'g> {
         self.body.pads[usize::from(in_cold)] = pads.into_iter().collect();
         self.body.pads[usize::from(in_cold)].sort_unstable_by_key(|pad| pad.0);
         Ok(())
+    }
+
+    /// An exception table cannot name a landing pad at offset 0, where empty blocks before it would leave it.
+    fn keep_pad_off_start(&mut self, id: BlockId) {
+        let is_empty = |item: &Item| matches!(item.content, Content::Align(_) | Content::EntryMark);
+        if self.items().iter().all(is_empty) && self.graph.pads.iter().any(|&(_, pad)| pad == id) {
+            let nop = self
+                .program
+                .arch
+                .facts()
+                .nops
+                .iter()
+                .find(|nop| nop.len() as u64 >= self.program.arch.facts().instruction_alignment);
+            self.push(Item::new(
+                self.graph[id].range.start,
+                Content::Literal(nop.expect("every ISA has a no-op")),
+            ));
+        }
     }
 
     fn lower_entry(&mut self, entry: &Entry, id: BlockId) {
