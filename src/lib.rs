@@ -57,14 +57,19 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let mut report = Report::default();
     let mut warnings = Vec::new();
     let image = report.stage("read image", || Image::parse(bytes));
+    let parts = image.and_then(|image| {
+        let arch = arch::for_image(&image)?;
+        image.check_rewritable()?;
+        Ok((Plan::new(&image, &options.host, options.instrument.is_some())?, image, arch))
+    });
     // A bad profile is an error even if the image is declined.
-    let profiles = report.stage("read profiles", || profile::load(options, image.as_ref().ok()))?;
-    let image = image?;
-    let arch = arch::for_image(&image)?;
-    image.check_rewritable()?;
-    let plan = Plan::new(&image, &options.host, options.instrument.is_some())?;
+    let (plan, image, arch) = parts.map_err(|error| profile::load(options, None).err().unwrap_or(error))?;
     let frames = report.stage("read unwind tables", || Frames::parse(&image, arch.facts()))?;
-    let program = report.stage("find functions", || Program::new(&image, &*arch, &frames, &plan))?;
+    // Each has stretches that use one core.
+    let (program, profiles) = report.stage("find functions and read profiles", || {
+        rayon::join(|| Program::new(&image, &*arch, &frames, &plan), || profile::load(options, Some(&image)))
+    });
+    let (profiles, program) = (profiles?, program?);
 
     let goal = match (options.shuffle, &options.instrument) {
         (Some(seed), _) => Goal::Shuffle(seed),

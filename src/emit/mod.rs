@@ -30,7 +30,10 @@ pub fn emit(
     mut instrumented: Option<Instrumented>,
     debug: Vec<NewSection>,
 ) -> Result<Vec<u8>> {
-    let mut writer = Writer::new(program.image, plan, &options.host);
+    let (mut writer, (tables, symbols)) = rayon::join(
+        || Writer::new(program.image, plan, &options.host),
+        || rayon::join(|| Tables::new(program, layout), || symbols::edits(program, layout)),
+    );
     // The code names tables that follow it, so it is filled in last.
     writer.append(
         Access::Execute,
@@ -39,7 +42,7 @@ pub fn emit(
         vec![0; (layout.range.end - layout.range.start) as usize],
     );
     code::place_jump_tables(layout, &mut writer);
-    Tables::new(program, layout).write(program.frames, &mut writer);
+    tables.write(program.frames, &mut writer);
 
     if let Some(instrumented) = &mut instrumented {
         instrumented.append(program, plan, layout, &mut writer);
@@ -65,7 +68,7 @@ pub fn emit(
     if options.bat {
         writer.set_unloaded(bat::section(program, layout));
     }
-    Ok(writer.finish(&symbols::edits(program, layout)))
+    Ok(writer.finish(&symbols))
 }
 
 pub fn too_large() -> Error {
