@@ -88,8 +88,17 @@ impl Writer<'_> {
 
     /// A segment that describes sections, such as `PT_NOTE`, where they are now.
     fn follow_segment(&self, segment: &Segment) -> Option<Segment> {
-        let holds =
-            |section: &Section| !section.bytes.is_empty() && segment.file_range().contains(&section.offset);
+        // The offset alone will not do: mold gives 0 to a segment that starts with `.tbss`.
+        let memory = segment.address..segment.address.saturating_add(segment.memory_size);
+        let holds = |section: &Section| {
+            !section.bytes.is_empty()
+                && segment.file_range().contains(&section.offset)
+                && if section.is_allocated() {
+                    memory.contains(&section.address)
+                } else {
+                    segment.address == 0
+                }
+        };
         let has_moved = |section: &Section| self.plan.moves(section.index) || !section.is_allocated();
         if !self.image.sections.iter().any(|section| holds(section) && has_moved(section)) {
             return Some(Segment { offset: self.plan.new_offset(segment.offset), ..*segment });
