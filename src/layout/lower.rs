@@ -405,7 +405,17 @@ impl<'g> Lowering<'g> {
         if !is_pad {
             self.first_waiting.get_or_insert(self.distance);
         }
-        let index = *self.trampoline_of.entry((edge.to, is_pad)).or_insert_with(|| {
+        // Compilers do get some blocks' unwind rules wrong, and those must not spread to another branch.
+        let state_at = |address| Some(&self.graph.unwind.as_ref()?.rows.at(address)?.state);
+        let key = (edge.to, is_pad);
+        if self
+            .trampoline_of
+            .get(&key)
+            .is_some_and(|&at| state_at(self.trampolines[at].origin) != state_at(origin))
+        {
+            self.trampoline_of.remove(&key);
+        }
+        let index = *self.trampoline_of.entry(key).or_insert_with(|| {
             self.trampolines.push(Trampoline {
                 label: self.body.label_next(false),
                 to: edge.to,
