@@ -7,7 +7,7 @@
 typedef unsigned long long u64;
 
 u64 cell[2] = {0x1234, 0x9e3779b9};
-u64 pick(u64);
+u64 pick(u64, u64 *spills);
 __asm__(
   ".pushsection .text; .p2align 2\n"
   ".globl pick; .type pick, %function\n"
@@ -21,6 +21,7 @@ __asm__(
   "  ret\n"
   ".Lhi:\n"
   "  auipc t0, %pcrel_hi(cell)\n"
+  "  sd t0, 8(a1)\n" // a spill, whose offset is no low part
   "  andi t2, a0, 1\n"
   "  bnez t2, .Lbefore\n"
   "  andi t2, a0, 2\n"
@@ -51,7 +52,7 @@ int main(void) {
   u64 x = 1, sum = 0, bad = 0;
   for (int i = 0; i < 20000; i++) {
     x = x * 6364136223846793005ULL + 1442695040888963407ULL;
-    u64 v = x >> 20, got = pick(v);
+    u64 v = x >> 20, spills[2], got = pick(v, spills);
     bad += got != model(v);
     sum = sum * 31 + got;
   }

@@ -51,7 +51,10 @@ impl<'a> References<'a> {
                 Usage::Access => subject.reads_the_same(pointer.value),
                 Usage::Constant => self.constant(subject, old, pointer),
                 Usage::Anchor => {
-                    self.last_anchor = Some(*insns.old);
+                    let relocations = self.relocations(subject, site.old);
+                    let has_stated_users =
+                        relocations.iter().any(|relocation| decoder.pairing(relocation, old).is_some());
+                    self.last_anchor = Some(*insns.old).filter(|_| !has_stated_users);
                     self.add_high(Pairing::Anchor(site.old), pointer)
                 }
                 Usage::High | Usage::Low => match self.pairing(subject, decoder, insns.old, old) {

@@ -88,11 +88,23 @@ pub fn thunk_at(
 }
 
 impl Reader<'_> {
-    fn read(&mut self) -> Option<(Insn, Text)> {
+    fn read(&mut self) -> Insn {
         let insn = self.decoder.decode(self.image, self.next);
-        let text = Text::read(self.decoder.capstone(), self.image.memory(self.next), self.next)?;
         self.next = insn.end();
-        Some((insn, text))
+        insn
+    }
+
+    /// This is slow: the decoder remembers instructions, but not their listings.
+    fn text(&self, insn: &Insn) -> Option<Text> {
+        Text::read(self.decoder.capstone(), self.image.memory(insn.address), insn.address)
+    }
+
+    fn is(&self, insn: &Insn, mnemonic: &str) -> bool {
+        self.text(insn).is_some_and(|text| text.mnemonic == mnemonic)
+    }
+
+    fn stack_step(&self, forms: &Forms, insn: &Insn) -> Option<StackStep> {
+        (insn.reads & forms.stack_pointer != 0).then(|| (forms.stack_step)(&self.text(insn)?))?
     }
 
     fn names_counters(&self, insn: &Insn) -> bool {
@@ -112,9 +124,8 @@ impl Reader<'_> {
         (saves_flags || self.names_counters(first)).then_some(())?;
         forms.counters.iter().find_map(|mnemonics| {
             self.next = first.address;
-            let read = |&mnemonic: &&str| self.read().filter(|(_, text)| text.mnemonic == mnemonic);
-            let insns: Vec<Insn> =
-                mnemonics.iter().map(read).map(|line| Some(line?.0)).collect::<Option<_>>()?;
+            let read = |mnemonic: &&str| Some(self.read()).filter(|insn| self.is(insn, mnemonic));
+            let insns: Vec<Insn> = mnemonics.iter().map(read).collect::<Option<_>>()?;
             let stays_in_counters =
                 |insn: &Insn| insn.operand(Usage::Access).is_none() || self.names_counters(insn);
             let counts =
@@ -126,13 +137,14 @@ impl Reader<'_> {
 
     fn framed(&mut self, forms: &Forms) -> Option<Registers> {
         const LONGEST: usize = 2048;
-        let StackStep::Adjust(taken) = (forms.stack_step)(&self.read()?.1)? else { return None };
+        let first = self.read();
+        let StackStep::Adjust(taken) = self.stack_step(forms, &first)? else { return None };
         let room = taken.wrapping_neg().checked_sub(forms.red_zone).filter(|&room| room <= 512)?;
         let (mut restores, mut body) = (Vec::new(), Vec::new());
         let (mut kept, mut counts) = (0, false);
         loop {
-            let (insn, text) = self.read()?;
-            match (forms.stack_step)(&text) {
+            let insn = self.read();
+            match self.stack_step(forms, &insn) {
                 Some(StackStep::Save(register, offset))
                     if body.is_empty() && offset == 8 * restores.len() as u64 =>
                 {
@@ -144,7 +156,7 @@ impl Reader<'_> {
                 step => body.push((insn, step)),
             }
             counts |= self.names_counters(&insn);
-            kept |= if text.mnemonic == forms.flags.1 { forms.flags.0 } else { 0 };
+            kept |= if insn.len == 1 && self.is(&insn, forms.flags.1) { forms.flags.0 } else { 0 };
             // The runtime's data is named at once, which tells a probe from a function's prologue.
             let is_probe = !restores.is_empty() && (counts || body.len() < 4) && body.len() < LONGEST;
             (is_probe && matches!(insn.flow, Flow::Next | Flow::Nop | Flow::Jump | Flow::Branch))

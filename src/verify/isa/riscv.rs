@@ -169,6 +169,15 @@ impl Decoder for RiscV {
     fn pairing(&self, relocation: &Relocation, half: &Operand) -> Option<Pairing> {
         let low = sign_extend(relocation.target, 12);
         match relocation.kind {
+            elf::R_RISCV_PCREL_HI20
+            | elf::R_RISCV_GOT_HI20
+            | elf::R_RISCV_TLS_GOT_HI20
+            | elf::R_RISCV_TLS_GD_HI20
+                if half.usage == Usage::Anchor =>
+            {
+                Some(Pairing::Anchor(relocation.site))
+            }
+            _ if half.usage == Usage::Anchor => None,
             elf::R_RISCV_PCREL_LO12_I
             | elf::R_RISCV_PCREL_LO12_S
             | elf::R_RISCV_TLSDESC_LOAD_LO12
