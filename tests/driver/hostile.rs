@@ -88,6 +88,7 @@ fn a_host_that_fails_or_crashes() -> Result<()> {
             .output()?;
         assert_eq!(ended.status.code(), Some(status));
         assert_mentions(&text(&ended.stderr), &["halfway", words]);
+        assert_eq!(text(&ended.stderr).contains("hotlink adds -q"), status > 128);
         assert!(!project.path("a.out").exists());
     }
     Ok(())

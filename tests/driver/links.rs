@@ -47,6 +47,20 @@ fn options_that_strip() -> Result<()> {
 }
 
 #[test]
+fn lld_is_not_asked_to_merge_name_indexes() -> Result<()> {
+    let project = Project::new("debug-names")?;
+    project.command("clang-22").args(["-O2", "-g", "-gpubnames", "-c", "app.c"]).finish()?;
+    for &host in Host::ALL.iter().filter(|host| matches!(host, Host::Lld | Host::BuiltInLld)) {
+        let ended = project.link(host).args([SHUFFLE, "-Wl,--debug-names"]).finish()?;
+        assert_mentions(&text(&ended.stderr), &["--debug-names is turned off"]);
+        project.expect_rewritten("app")?;
+        let found = project.command("llvm-dwarfdump-22").args(["--find=steps", "app"]).succeed()?;
+        assert_mentions(&found, &["DW_TAG_subprogram"]);
+    }
+    Ok(())
+}
+
+#[test]
 fn build_ids() -> Result<()> {
     with_each_host("build-id", |project, host| {
         let id = |flags: &str| -> Result<Option<Vec<u8>>> {

@@ -14,7 +14,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use super::image::Image;
 use super::line::{FLAGS_VARIABLE, LinkLine};
 use super::{response_file, search};
-use crate::driver::{ChildFailed, print_error};
+use crate::driver::{ChildFailed, print_error, warn};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Flavor {
@@ -75,6 +75,12 @@ impl Host {
         // That optimization retargets calls and zeroes the relocations of debug sections.
         if line.may_shortcut_branches && self.knows("--no-branch-to-branch")? {
             arguments.push("--no-branch-to-branch".into());
+        }
+        if line.merges_debug_names && self.flavor == Flavor::Lld {
+            warn(
+                "--debug-names is turned off, since lld crashes on it under -q; each unit keeps its own index",
+            );
+            arguments.push("--no-debug-names".into());
         }
         match (self.built_in, self.flavor) {
             (Some(lld), _) => link_in_process(lld, line, &arguments),
@@ -148,7 +154,10 @@ impl Host {
             io::stderr().write_all(&ended.stderr)?;
         }
         if ended.status.signal().is_some() {
-            print_error(&format!("{} died of {}", self.program.display(), ended.status));
+            const ADVICE: &str = "; hotlink adds -q to the link, so if that is the cause, \
+                use a newer linker, or another with -fuse-ld= or --hotlink-linker=";
+            let advice = if arguments == line.plain { "" } else { ADVICE };
+            print_error(&format!("{} died of {}{advice}", self.program.display(), ended.status));
         }
         Err(ChildFailed::from(ended.status).into())
     }

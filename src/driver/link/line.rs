@@ -71,6 +71,7 @@ pub struct LinkLine {
     pub emits_relocations: bool,
     /// `-O2` or `--branch-to-branch`.
     pub may_shortcut_branches: bool,
+    pub merges_debug_names: bool,
     /// The linker prints something once the image is written.
     pub prints_afterwards: bool,
     /// `--version` or `--help`: nothing will be linked.
@@ -156,6 +157,7 @@ impl LinkLine {
             "q" | "emit-relocs" => self.emits_relocations = true,
             "O" => self.may_shortcut_branches |= text.parse().is_ok_and(|level: u32| level >= 2),
             "branch-to-branch" => self.may_shortcut_branches = true,
+            "debug-names" | "no-debug-names" => self.merges_debug_names = name == "debug-names",
             "M" | "print-map" | "stats" | "perf" => self.prints_afterwards = true,
             "version" | "help" => self.only_asks = true,
             "build-id" if value.is_none() => self.delegated.push("--build-id=sha1".into()),
