@@ -72,7 +72,8 @@ fn flags(random: &mut Random, arch: &str) -> String {
     choices.map(|flags| random.pick(flags)).join(" ")
 }
 
-fn check(arch: &'static str, seed: u64) -> Result<()> {
+/// Returns whether the program could be judged. A few crash when linked plainly, through a fault of the toolchain.
+fn check(arch: &'static str, seed: u64) -> Result<bool> {
     let mut random = Random(seed);
     let (compiler, flags) = (random.pick(&COMPILERS), flags(&mut random, arch));
     // mold's relocations are of no use on RISC-V.
@@ -80,7 +81,11 @@ fn check(arch: &'static str, seed: u64) -> Result<()> {
     let reach = if random.below(16) == 0 { REACHES[5] } else { random.pick(&REACHES[2..5]) };
     let source = generator::program(seed, reach, random.pick(&GAPS));
     let program = Program::compile(&format!("seed-{seed}"), arch, compiler, &flags, &source)?;
-    let expected = program.run(&program.link("plain", host.plain(), &[])?).context("the plain link fails")?;
+    let Ok(expected) = program.link("plain", host.plain(), &[]).and_then(|plain| program.run(&plain)) else {
+        println!("{arch} seed {seed} fails without hotlink: {compiler} {flags}, {host:?}");
+        fs::remove_dir_all(&program.folder)?;
+        return Ok(false);
+    };
 
     let shuffles = [1, 2].map(|seed| format!("shuffle={seed}"));
     for option in shuffles.into_iter().chain(["instrument=profile".into(), "profile=profile".into()]) {
@@ -97,7 +102,8 @@ fn check(arch: &'static str, seed: u64) -> Result<()> {
             "with {option}, only {moved:?} functions moved"
         );
     }
-    Ok(fs::remove_dir_all(&program.folder)?)
+    fs::remove_dir_all(&program.folder)?;
+    Ok(true)
 }
 
 fn seeds() -> Result<Range<u64>> {
@@ -107,11 +113,19 @@ fn seeds() -> Result<Range<u64>> {
 }
 
 fn check_all(arch: &'static str) -> Result<()> {
-    let failed = |&seed: &u64| {
-        check(arch, seed).inspect_err(|error| println!("{arch} seed {seed}: {error:#}")).is_err()
-    };
-    let failures: Vec<_> = seeds()?.filter(failed).collect();
+    let (mut passes, mut failures) = (0, Vec::new());
+    for seed in seeds()? {
+        match check(arch, seed) {
+            Ok(is_judged) => passes += usize::from(is_judged),
+            Err(error) => {
+                println!("{arch} seed {seed}: {error:#}");
+                failures.push(seed);
+            }
+        }
+    }
+    println!("{passes} programs pass on {arch}");
     ensure!(failures.is_empty(), "these seeds fail, and their files are kept: {failures:?}");
+    ensure!(5 * passes >= 4 * seeds()?.count(), "too many programs fail without hotlink");
     Ok(())
 }
 
