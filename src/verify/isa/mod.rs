@@ -208,15 +208,24 @@ impl Insn {
 
 /// The latest instructions of an ISA whose encodings fit a word, as they decode at address 0.
 #[derive(Default)]
-struct Memo(HashMap<u32, Insn>);
+struct Memo {
+    /// Apart from the instructions, so that it fits a cache.
+    indices: HashMap<u32, u32>,
+    insns: Vec<Insn>,
+}
 
 impl Memo {
     fn get(&mut self, word: u32, address: u64, decode: impl FnOnce() -> Insn) -> Insn {
-        const LARGEST: usize = 200_000;
-        if self.0.len() == LARGEST {
-            self.0.clear();
+        const LARGEST: usize = 400_000;
+        if self.insns.len() == LARGEST {
+            self.indices.clear();
+            self.insns.clear();
         }
-        let mut insn = *self.0.entry(word).or_insert_with(decode);
+        let index = *self.indices.entry(word).or_insert_with(|| {
+            self.insns.push(decode());
+            self.insns.len() as u32 - 1
+        });
+        let mut insn = self.insns[index as usize];
         (insn.address, insn.target) = (address, insn.target.wrapping_add(address));
         if let Some(Operand { usage: Usage::Address | Usage::Access | Usage::Anchor, value, .. }) =
             &mut insn.operands[0]

@@ -53,9 +53,7 @@ impl AArch64 {
     fn single(&mut self, image: &Image, address: u64) -> Insn {
         let Some(&bytes) = image.memory(address).first_chunk::<4>() else { return Insn::missing(address) };
         let (word, capstone) = (u32::from_le_bytes(bytes), &self.capstone);
-        // Nearly every `b` and `bl` is a word of its own, so their distance is left out of what is remembered.
-        let distance = if word & 0x7c00_0000 == 0x1400_0000 { word & 0x03ff_ffff } else { 0 };
-        let word = word - distance;
+        let (word, distance) = without_distance(word);
         let mut insn = self.memo.get(word, address, || {
             let raw = Insn { len: 4, shape: word.into(), ..Insn::default() };
             match Text::read(capstone, &word.to_le_bytes(), 0) {
@@ -65,9 +63,9 @@ impl AArch64 {
                 None => Insn { flow: Flow::Unknown, ..raw },
             }
         });
-        insn.target = insn.target.wrapping_add(sign_extend(distance.into(), 26) << 2);
+        insn.target = insn.target.wrapping_add(distance << 2);
         if let Some(Operand { usage: Usage::High, value, .. }) = &mut insn.operands[0] {
-            *value = value.wrapping_add(address & !0xfff);
+            *value = value.wrapping_add(address & !0xfff).wrapping_add(distance << 14);
         }
         insn
     }
@@ -117,6 +115,18 @@ impl AArch64 {
             ..Insn::default()
         })
     }
+}
+
+/// Nearly every branch and `adrp` is a word of its own, so their distance is left out of what is remembered.
+fn without_distance(word: u32) -> (u32, u64) {
+    let (shift, width) = match word >> 24 {
+        0x14..=0x17 | 0x94..=0x97 => (0, 26),
+        0x34 | 0x35 | 0xb4 | 0xb5 | 0x54 | 0x90 | 0xb0 | 0xd0 | 0xf0 => (5, 19),
+        0x36 | 0x37 | 0xb6 | 0xb7 => (5, 14),
+        _ => return (word, 0),
+    };
+    let field = word >> shift & ((1 << width) - 1);
+    (word - (field << shift), sign_extend(field.into(), width))
 }
 
 fn register(word: &str) -> Option<Registers> {
