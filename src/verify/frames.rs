@@ -138,9 +138,10 @@ impl<'a> Frames<'a> {
                 CfaRule::Expression(bytes) => expression(bytes),
             };
             let return_register = fde.cie().return_address_register();
+            // glibc's `rawmemchr` names a return register that it has yet to fill, so a thunk to it need not agree.
             let mut rules = Rules {
-                caller: digest((frame, return_register.0, fde.is_signal_trampoline())),
-                registers: row.saved_args_size(),
+                caller: digest((frame, fde.is_signal_trampoline())),
+                registers: digest((return_register.0, row.saved_args_size())),
             };
             for (register, rule) in row.registers() {
                 let rule = match rule {

@@ -4,6 +4,7 @@ use super::Walker;
 use crate::verify::image::Image;
 use crate::verify::isa::{Flow, Insn, Registers};
 use crate::verify::liveness::{self, Liveness};
+use crate::verify::units::Unit;
 use crate::verify::{Both, Claim, Fault};
 
 fn does_nothing(insn: &Insn) -> bool {
@@ -97,9 +98,20 @@ impl Walker<'_, '_> {
         true
     }
 
-    /// Whether an old instruction is a trap between functions, where only undefined behaviour leads.
+    /// Whether an old instruction is a trap or mold's zeros between functions, where only undefined behaviour leads.
     fn is_filler(&self, insn: &Insn) -> bool {
-        insn.flow == Flow::Trap && self.subject.units.at(insn.address).is_some_and(|unit| unit.is_gap)
+        let zeros = self
+            .subject
+            .images
+            .old
+            .memory(insn.address)
+            .iter()
+            .take(1 << 16)
+            .take_while(|&&byte| byte == 0)
+            .count();
+        let is_trap = insn.flow == Flow::Trap;
+        let fills = |unit: &Unit| unit.is_gap && (is_trap || insn.address + zeros as u64 >= unit.range.end);
+        (is_trap || zeros > 0) && self.subject.units.at(insn.address).is_some_and(fills)
     }
 
     /// Probes rely on liveness over the whole function, which a bounded search cannot always confirm.
