@@ -113,7 +113,7 @@ impl<'a> Workspace<'a> {
             None => link.args(self.host.plain()),
             Some(option) => link
                 .args(self.host.hosted())
-                .args(["-Xlinker", &format!("--hotlink-{option}")])
+                .arg(format!("-Wl,--hotlink-{option}"))
                 .arg(format!("-Wl,--hotlink-verify,--hotlink-report={name}.json")),
         };
         linked.messages += &text(&link.finish()?.stderr);

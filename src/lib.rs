@@ -32,7 +32,7 @@ use layout::{Addresses, Layout};
 use profile::Binding;
 use program::Program;
 use report::Report;
-use runtime::Runtime;
+use runtime::{Hook, Hugify, Runtime};
 use select::Goal;
 use unwind::Frames;
 
@@ -60,7 +60,7 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let parts = image.and_then(|image| {
         let arch = arch::for_image(&image)?;
         image.check_rewritable()?;
-        Ok((Plan::new(&image, &options.host, options.instrument.is_some())?, image, arch))
+        Ok((Plan::new(&image, options)?, image, arch))
     });
     // A bad profile is an error even if the image is declined.
     let (plan, image, arch) = parts.map_err(|error| profile::load(options, None).err().unwrap_or(error))?;
@@ -79,8 +79,11 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
             report.stage("match profile", || Binding::new(profiles.profile, profiles.names, &program)).into(),
         ),
     };
-    let mut selection = report.stage("lift and arrange blocks", || select::select(&program, &goal, options));
-    let bodies = std::mem::take(&mut selection.bodies);
+    let debug = report.stage("read debug info", || DebugInfo::read(&image, &options.host, &mut warnings));
+    let mut selection =
+        report.stage("lift and arrange blocks", || select::select(&program, &goal, options, &debug));
+    let mut bodies = std::mem::take(&mut selection.bodies);
+    debug.keep_cold_code_above_entries(&program, &mut bodies);
     let mut bodies = report.stage("order functions", || match goal {
         Goal::Optimize(_) => layout::order_functions(bodies, options.reorder_functions),
         Goal::Shuffle(seed) => layout::shuffle_functions(&program, bodies, seed),
@@ -90,14 +93,19 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let instrumented = goal.runtime().map(|runtime| {
         runtime.complete(&program, &mut bodies, std::mem::take(&mut selection.ledgers), &mut addresses)
     });
-    let debug = report.stage("read debug info", || DebugInfo::read(&image, &options.host, &mut warnings));
-    debug.keep_cold_code_above_entries(&program, &mut bodies);
-    let mut layout = report.stage("assign addresses", || {
-        Layout::new(&program, bodies, addresses, plan.code_address, options.align_functions_max_bytes)
-    })?;
+    let hugify = match options.wants_huge_pages().then(|| Hook::find(&program)).transpose()? {
+        Some(None) => {
+            warnings
+                .push("hugify: the library has no constructor to start from; give it an empty one".into());
+            None
+        }
+        hook => hook.flatten().map(|hook| Hugify::new(&program, hook, &mut bodies, &mut addresses)),
+    };
+    let mut layout =
+        report.stage("assign addresses", || Layout::new(&program, bodies, addresses, plan.code_address))?;
     let debug = report.stage("update debug info", || debug.update(&program, &layout, &mut warnings))?;
-    let output =
-        report.stage("emit", || emit::emit(&program, &plan, options, &mut layout, instrumented, debug))?;
+    let output = report
+        .stage("emit", || emit::emit(&program, &plan, options, &mut layout, instrumented, hugify, debug))?;
     if options.verify {
         report.stage("verify", || verify::verify(bytes, &output))?;
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::{ArgAction, Parser, ValueEnum};
+use clap::{ArgAction, Args, Parser, ValueEnum};
 
 /// What to do to an image. Build it with [`clap::Parser::try_parse_from`].
 #[derive(Clone, Debug, Parser)]
@@ -20,6 +20,10 @@ pub struct Options {
     /// Add BOLT's address translation note, so that the optimized program can itself be profiled
     #[arg(long)]
     pub bat: bool,
+
+    /// Put hot code on huge pages at start-up
+    #[arg(long)]
+    pub hugify: bool,
 
     /// Make the output count its own branches into this folder
     #[arg(long, value_name = "DIR", conflicts_with_all = ["profile", "shuffle"])]
@@ -75,6 +79,9 @@ pub struct Options {
     #[arg(long, value_name = "BYTES", default_value = "32")]
     pub align_functions_max_bytes: u64,
 
+    #[command(flatten)]
+    pub(crate) passes: Passes,
+
     /// How many threads to use [default: one per core]
     #[arg(long, value_name = "COUNT")]
     pub threads: Option<usize>,
@@ -82,6 +89,41 @@ pub struct Options {
     /// What the linker leaves to the library. Hosts set it; it is not parsed.
     #[arg(skip)]
     pub host: HostOptions,
+}
+
+impl Options {
+    /// One setting may cover a build's instrumented and optimized links, so `hugify` alone is no error.
+    pub(crate) fn wants_huge_pages(&self) -> bool {
+        self.hugify && (self.shuffle.is_some() || !self.profile.is_empty())
+    }
+}
+
+/// Each is on with a profile, and off in a shuffle, unless it is set.
+#[derive(Clone, Debug, Args)]
+pub(crate) struct Passes {
+    /// Copy small leaf functions into hot calls
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub inline_small_functions: Option<bool>,
+
+    /// Make hot calls through the GOT, and not through the PLT
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub plt: Option<bool>,
+
+    /// Replace hot jumps with copies of the short blocks that they lead to
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub tail_duplication: Option<bool>,
+
+    /// Make a branch to a tail call go straight to the callee
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub simplify_conditional_tail_calls: Option<bool>,
+
+    /// Pad before hot loops, so that they cross fewer cache lines
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub align_blocks: Option<bool>,
+
+    /// Keep the no-ops inside blocks
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub keep_nops: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -1,9 +1,12 @@
 //! Chooses the functions that move, and takes each one from input bytes to a body, in parallel.
 
+use foldhash::HashMap;
 use rayon::prelude::*;
 
+use crate::debug::DebugInfo;
 use crate::layout::{self, Arrangement, Body};
-use crate::lift::lift;
+use crate::lift::{Graph, lift};
+use crate::passes::{Optimizer, Price};
 use crate::profile::counts::Ledger;
 use crate::profile::{Binding, Staleness};
 use crate::program::{FunctionId, Program, Reason};
@@ -45,6 +48,15 @@ impl<'a> Goal<'a> {
         }
     }
 
+    fn price(&self) -> Price {
+        if let Goal::Optimize(binding) = self { Price::for_profile(binding.weight()) } else { Price::FREE }
+    }
+
+    /// Returns how often the function was entered.
+    fn annotate(&self, program: &Program, graph: &mut Graph) -> (u64, Staleness) {
+        if let Goal::Optimize(binding) = self { binding.annotate(program, graph) } else { Default::default() }
+    }
+
     fn wants(&self, id: FunctionId) -> bool {
         matches!(self, Goal::Instrument(_) | Goal::Shuffle(_)) || self.weight(id) > 0
     }
@@ -58,18 +70,37 @@ struct Built {
     after: Stats,
     staleness: Staleness,
     ledger: Option<Ledger>,
+    /// Its callees, each with the calls that it no longer makes.
+    inlined: Vec<(FunctionId, u64)>,
 }
 
-pub fn select(program: &Program, goal: &Goal, options: &Options) -> Selection {
+pub fn select(program: &Program, goal: &Goal, options: &Options, debug: &DebugInfo) -> Selection {
+    let load = |id| {
+        let mut graph = lift_unless_skipped(program, options, id).ok()?;
+        let (entered, _) = goal.annotate(program, &mut graph);
+        Some((graph, entered))
+    };
+    let optimizer = Optimizer::new(program, options, debug, goal.price(), &load);
     let outcomes: Vec<_> = program
         .ids()
         .filter(|&id| goal.wants(id))
-        .map(|id| (id, build(program, goal, options, id)))
+        .map(|id| (id, build(program, goal, options, &optimizer, id)))
         .collect();
+
+    let mut inlined = HashMap::<FunctionId, f64>::default();
+    for &(callee, calls) in outcomes.iter().flat_map(|(_, outcome)| outcome).flat_map(|built| &built.inlined)
+    {
+        *inlined.entry(callee).or_default() += calls as f64;
+    }
     let mut selection = Selection::default();
     for (id, outcome) in outcomes {
         match outcome {
-            Ok(built) => {
+            Ok(mut built) => {
+                if let Some(calls) = inlined.get(&id) {
+                    let share = (1.0 - calls / built.body.count.max(1) as f64).max(0.0);
+                    built.body.scale_counts(share);
+                    built.after = built.after.times(share);
+                }
                 selection.bodies.push(built.body);
                 selection.ledgers.extend(built.ledger);
                 selection.before = selection.before.plus(built.before);
@@ -82,32 +113,36 @@ pub fn select(program: &Program, goal: &Goal, options: &Options) -> Selection {
     selection
 }
 
-fn build(program: &Program, goal: &Goal, options: &Options, id: FunctionId) -> Result<Built, Reason> {
-    if is_skipped(program, options, id) {
-        return Err(Reason::Skipped);
-    }
-    let mut graph = lift(program, id)?;
-    let (mut built, mut count) = (Built::default(), 0);
-    let arrangement = match goal {
-        Goal::Optimize(binding) => {
-            (count, built.staleness) = binding.annotate(program, &mut graph);
-            built.before = Stats::of_input(program, &graph);
-            passes::thread_jumps(&mut graph);
-            built.after = Stats::of_blocks(&graph);
-            Arrangement::by_profile(program, &graph, options)
-        }
-        Goal::Instrument(runtime) => {
-            let (ledger, order) = passes::instrument(program, runtime, &mut graph)?;
-            built.ledger = Some(ledger);
-            Arrangement::sorted(&graph, &order)
-        }
-        Goal::Shuffle(seed) => {
-            passes::thread_jumps(&mut graph);
-            Arrangement::shuffled(program, &graph, *seed)
-        }
-        Goal::Copy => unreachable!("it wants no function"),
+fn build(
+    program: &Program,
+    goal: &Goal,
+    options: &Options,
+    optimizer: &Optimizer,
+    id: FunctionId,
+) -> Result<Built, Reason> {
+    let mut graph = lift_unless_skipped(program, options, id)?;
+    let (count, staleness) = goal.annotate(program, &mut graph);
+    let mut built = Built { staleness, before: Stats::of_input(program, &graph), ..Built::default() };
+    let arrangement = if let Goal::Instrument(runtime) = goal {
+        let (ledger, order) = passes::instrument(program, runtime, &mut graph)?;
+        built.ledger = Some(ledger);
+        Arrangement::sorted(&graph, &order)
+    } else {
+        built.inlined = optimizer.before_layout(&mut graph);
+        let mut arrangement = match goal {
+            Goal::Shuffle(seed) => Arrangement::shuffled(program, &graph, *seed),
+            _ => Arrangement::by_profile(program, &graph, options),
+        };
+        optimizer.after_layout(&mut graph, &mut arrangement);
+        built.after = Stats::of_blocks(program, &graph);
+        arrangement
     };
-    Ok(Built { body: Body { count, ..layout::lower(program, graph, &arrangement)? }, ..built })
+    let most_padding = goal.price().bytes_for(count as f64).min(options.align_functions_max_bytes);
+    Ok(Built { body: Body { count, most_padding, ..layout::lower(program, graph, &arrangement)? }, ..built })
+}
+
+fn lift_unless_skipped(program: &Program, options: &Options, id: FunctionId) -> Result<Graph, Reason> {
+    if is_skipped(program, options, id) { Err(Reason::Skipped) } else { lift(program, id) }
 }
 
 fn is_skipped(program: &Program, options: &Options, id: FunctionId) -> bool {

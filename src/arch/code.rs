@@ -98,6 +98,10 @@ impl Operand {
         Operand { insn, target, anchor, len, usage, field: (0, 0), is_short: false, needs_scratch: false }
     }
 
+    pub fn is_paired(&self) -> bool {
+        self.anchor != 0 && self.anchor != self.insn
+    }
+
     pub fn insn_range(&self) -> Range<u64> {
         self.insn..self.insn + u64::from(self.len)
     }
@@ -150,6 +154,11 @@ impl Code {
     pub fn operands_of(&self, address: u64) -> Range<usize> {
         let start = self.operands.partition_point(|operand| operand.insn < address);
         start..start + self.operands[start..].iter().take_while(|operand| operand.insn == address).count()
+    }
+
+    /// Whether some operand is relative to another instruction, as `%pcrel_lo` is.
+    pub fn has_pairs(&self) -> bool {
+        self.operands.iter().any(Operand::is_paired)
     }
 
     pub(super) fn reserve(&mut self, insn: &Insn) {

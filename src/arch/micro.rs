@@ -72,8 +72,11 @@ pub enum Syscall {
     Fcntl,
     Getcwd,
     Getpid,
+    Madvise,
     Mkdirat,
     Mmap,
+    Mprotect,
+    Mremap,
     Munmap,
     Openat,
     Pread,
@@ -100,7 +103,10 @@ impl Syscall {
             Syscall::Pwrite => 68,
             Syscall::Getpid => 172,
             Syscall::Munmap => 215,
+            Syscall::Mremap => 216,
             Syscall::Mmap => 222,
+            Syscall::Mprotect => 226,
+            Syscall::Madvise => 233,
         }
     }
 }

@@ -32,7 +32,7 @@ use crate::{Error, Result};
 pub type Bytes = arrayvec::ArrayVec<u8, 31>;
 
 pub fn bytes(slice: &[u8]) -> Bytes {
-    slice.iter().copied().collect()
+    slice.try_into().expect("no encoding is that long")
 }
 
 /// Plain facts about a target.
@@ -60,6 +60,11 @@ pub struct Facts {
     pub linkage_scratch: Registers,
     /// The bases from which a function addresses its frame.
     pub frame_registers: Registers,
+    /// The call that functions expect, and the returns that only undo it.
+    pub plain_call: Transfer,
+    pub plain_returns: &'static [&'static [u8]],
+    /// The registers by which a function can tell that it was called: the stack pointer and the link register.
+    pub call_registers: Registers,
     /// The stack pointer's number in unwind tables.
     pub dwarf_stack_pointer: gimli::Register,
     pub dwarf_vendor: gimli::Vendor,
@@ -82,7 +87,12 @@ impl Facts {
     }
 
     pub fn fill_with_traps(&self, space: &mut [u8]) {
-        space.iter_mut().zip(self.trap.iter().cycle()).for_each(|(byte, trap)| *byte = *trap);
+        match self.trap {
+            &[byte] => space.fill(byte),
+            trap => {
+                space.chunks_mut(trap.len()).for_each(|chunk| chunk.copy_from_slice(&trap[..chunk.len()]))
+            }
+        }
     }
 
     pub fn fill_with_nops(&self, mut space: &mut [u8]) {
@@ -167,6 +177,18 @@ pub trait Arch: micro::Assemble + Sync {
     /// The first instruction of `bytes`, as a stale profile would know it. It needs no relocations.
     fn fingerprint(&self, bytes: &[u8], address: u64) -> (Insn, Fingerprint);
 
+    /// Likewise for all of `bytes`.
+    fn fingerprints(&self, bytes: &[u8], address: u64) -> (Vec<Insn>, Vec<Fingerprint>) {
+        let mut offset = 0;
+        let next = || {
+            let rest = bytes.get(offset..).filter(|rest| !rest.is_empty())?;
+            let (insn, print) = self.fingerprint(rest, address + offset as u64);
+            offset += usize::from(insn.len.max(1));
+            Some((insn, print))
+        };
+        std::iter::from_fn(next).collect()
+    }
+
     /// What each of these decoded instructions does to registers.
     fn effects(&self, image: &Image, insns: &[Insn]) -> Vec<Effects> {
         insns.iter().map(|insn| self.describe(image.bytes_in(insn.range()), insn.address).1).collect()
@@ -192,6 +214,14 @@ pub trait Arch: micro::Assemble + Sync {
     fn relocate(&self, insn: &[u8], operand: &Operand, site: Site, anchor: u64, target: u64)
     -> Option<Bytes>;
 
+    /// The call of the same length that goes where an indirect jump does.
+    fn call_instead(&self, jump: &[u8]) -> Option<Bytes>;
+
+    /// Whether an instruction trips a processor erratum if it comes to follow certain others.
+    fn needs_lead_in(&self, _insn: &[u8]) -> bool {
+        false
+    }
+
     /// The mark that code must start with to stand in for `code` as the target of an indirect transfer.
     fn landing_mark(&self, _code: &[u8]) -> &'static [u8] {
         &[]
@@ -205,7 +235,7 @@ pub trait Arch: micro::Assemble + Sync {
 
 pub fn for_image(image: &Image) -> Result<Box<dyn Arch>> {
     match image.machine() {
-        elf::EM_X86_64 => Ok(Box::new(x86_64::X86_64)),
+        elf::EM_X86_64 => Ok(Box::new(x86_64::X86_64::default())),
         elf::EM_AARCH64 => Ok(Box::new(aarch64::AArch64::for_image(image))),
         elf::EM_RISCV => Ok(Box::new(riscv::RiscV::for_image(image)?)),
         machine => Err(Error::Declined(format!("machine {machine:?} is not supported"))),
@@ -231,6 +261,6 @@ fn words<const N: usize>(words: [u32; N]) -> Bytes {
 }
 
 fn concat(mut first: Bytes, second: Bytes) -> Bytes {
-    first.extend(second);
+    first.try_extend_from_slice(&second).expect("no encoding is that long");
     first
 }

@@ -108,14 +108,15 @@ const ANY: i64 = 1 << 31;
 
 #[test]
 fn x86_64_transfers_reach_their_targets() {
-    check(&X86_64, Transfer::Jump, 0, &[(2, 128), (5, ANY)]);
-    check(&X86_64, Transfer::Call(Register(0)), 0, &[(5, ANY)]);
+    let arch = X86_64::default();
+    check(&arch, Transfer::Jump, 0, &[(2, 128), (5, ANY)]);
+    check(&arch, Transfer::Call(Register(0)), 0, &[(5, ANY)]);
     for opcode in 0x70..0x80 {
-        check_branch(&X86_64, &[opcode, 0], 0, &[(2, 128), (6, ANY)]);
-        assert_eq!(X86_64.transfer(&[0x0f, opcode + 0x10, 1, 2, 3, 4]), X86_64.transfer(&[opcode, 0]));
+        check_branch(&arch, &[opcode, 0], 0, &[(2, 128), (6, ANY)]);
+        assert_eq!(arch.transfer(&[0x0f, opcode + 0x10, 1, 2, 3, 4]), arch.transfer(&[opcode, 0]));
     }
     for opcode in 0xe0..=0xe3 {
-        check_branch(&X86_64, &[opcode, 0], 0, &[(2, 128), (9, ANY)]);
+        check_branch(&arch, &[opcode, 0], 0, &[(2, 128), (9, ANY)]);
     }
 }
 

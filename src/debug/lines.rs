@@ -100,15 +100,15 @@ impl Writer<'_> {
         let starts_with_row = own.first().is_some_and(|row| row.address == piece.old.start);
         // Code that only continues a row is no statement, so that no breakpoint is hit twice.
         let continued = match piece.role {
-            Role::Original if starts_with_row => None,
-            Role::Original => before.last(),
+            Role::Original | Role::Duplicate if starts_with_row => None,
+            Role::Original | Role::Duplicate => before.last(),
             Role::Inserted => own.last().or(before.last()),
             Role::Stub => own.first().or(before.last()),
         };
         if let Some(row) = continued.filter(|row| self.last.is_none_or(|last| last.place != row.place)) {
             self.add_row(Row { address: piece.new.start, is_statement: false, marks: 0, ..*row });
         }
-        for row in own.iter().filter(|_| piece.role == Role::Original) {
+        for row in own.iter().filter(|_| matches!(piece.role, Role::Original | Role::Duplicate)) {
             self.add_row(Row { address: piece.at(row.address), ..*row });
         }
     }

@@ -95,15 +95,16 @@ impl<'a> DebugInfo<'a> {
         DebugInfo { input, host, described }
     }
 
+    /// Whether a debugger will know the code at `address`.
+    pub fn describes(&self, address: u64) -> bool {
+        !crate::sorted::overlapping(&self.described, &(address..address + 1), |range| range).is_empty()
+    }
+
     /// gdb takes any address below a function's entry for part of its prologue, and moves a breakpoint on a line
     /// there to the entry. So the cold part of a described function does not go back to the vacated bytes.
     pub fn keep_cold_code_above_entries(&self, program: &Program, bodies: &mut [Body]) {
-        let is_described = |address: u64| {
-            let next = self.described.partition_point(|range| range.end <= address);
-            self.described.get(next).is_some_and(|range| range.contains(&address))
-        };
         for body in bodies.iter_mut().filter(|_| !self.described.is_empty()) {
-            if body.function.is_some_and(|id| is_described(program.function(id).address())) {
+            if body.function.is_some_and(|id| self.describes(program.function(id).address())) {
                 body.cold.home = None;
             }
         }

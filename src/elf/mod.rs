@@ -13,7 +13,7 @@ use object::LittleEndian as LE;
 use object::elf;
 use object::read::elf::{FileHeader, SectionHeader};
 
-pub use plan::{Access, Plan};
+pub use plan::{Access, HUGE_PAGE, Plan};
 pub use relocation::Relocation;
 pub use symbol::{Symbol, SymbolTable};
 pub use symtab::{NewSymbol, SymbolEdits};
@@ -91,6 +91,10 @@ impl Section<'_> {
 
     pub fn is_code(&self) -> bool {
         self.is_allocated() && self.has(elf::SHF_EXECINSTR) && !self.bytes.is_empty()
+    }
+
+    pub fn is_plt(&self) -> bool {
+        self.is_code() && (self.name.starts_with(b".plt") || self.name == b".iplt")
     }
 
     pub fn is_debug(&self) -> bool {

@@ -14,9 +14,12 @@ use object::LittleEndian as LE;
 use object::elf;
 
 use super::{Image, Section, Segment, build_id};
-use crate::{BuildId, Error, HostOptions, Result};
+use crate::{BuildId, Error, HostOptions, Options, Result};
 
 pub(super) const PROGRAM_HEADER_SIZE: u64 = 56;
+
+/// On all three ISAs, with base pages of 4 KiB.
+pub const HUGE_PAGE: u64 = 2 << 20;
 
 /// The new segments, in address order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,12 +53,14 @@ pub struct Plan {
     /// Where the new code starts.
     pub code_address: u64,
     pub(super) code_offset: u64,
+    pub(super) code_alignment: u64,
     /// Whether code must not share a page of the file with data.
     separate_code: bool,
 }
 
 impl Plan {
-    pub fn new(image: &Image, host: &HostOptions, writable: bool) -> Result<Plan> {
+    pub fn new(image: &Image, options: &Options) -> Result<Plan> {
+        let (host, writable) = (&options.host, options.instrument.is_some());
         let page_size = image.loads().map(|segment| segment.alignment).fold(0x1000, u64::max);
         if !page_size.is_power_of_two() || page_size > 1 << 30 {
             return Err(super::malformed("a segment has an impossible alignment"));
@@ -81,6 +86,7 @@ impl Plan {
             loaded_end: image.loads().map(|segment| segment.file_range().end).max().unwrap_or(0),
             code_address: 0,
             code_offset: 0,
+            code_alignment: page_size,
             separate_code: image.loads().all(|load| !load.has(elf::PF_X) || load.offset % page_size == 0)
                 && image.loads().any(|load| load.has(elf::PF_X) && load.offset > 0),
         };
@@ -115,6 +121,12 @@ impl Plan {
         let memory_end =
             image.loads().map(|segment| segment.address + segment.memory_size).max().unwrap_or(0);
         (plan.code_offset, plan.code_address) = plan.segment_after(file_end, memory_end, Access::Execute);
+        if options.wants_huge_pages() {
+            // The kernel maps a file's huge page only where its offset is aligned too.
+            plan.code_alignment = page_size.max(HUGE_PAGE);
+            [plan.code_offset, plan.code_address] =
+                [file_end, memory_end].map(|end| end.next_multiple_of(plan.code_alignment));
+        }
         Ok(plan)
     }
 

@@ -29,7 +29,7 @@ struct Placed<'a> {
     /// Its header, with the input's section indices. `index` is 0 for a new section.
     header: Section<'a>,
     name: Cow<'a, [u8]>,
-    /// Contents that are not in the loaded part of the input.
+    /// The contents of a section that is not loaded.
     bytes: Cow<'a, [u8]>,
 }
 
@@ -37,7 +37,7 @@ pub struct Writer<'a> {
     image: &'a Image<'a>,
     plan: &'a Plan,
     host: &'a HostOptions,
-    /// At first, the loaded part of the input without the pages that are cut out.
+    /// The loaded part of the input without the pages that are cut out, and then the new segments.
     file: Vec<u8>,
     /// The input's loaded sections that stay in its segments.
     kept: Vec<Placed<'a>>,
@@ -55,8 +55,9 @@ impl<'a> Placed<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(image: &'a Image<'a>, plan: &'a Plan, host: &'a HostOptions) -> Self {
-        let mut file = Vec::with_capacity(image.bytes.len());
+    /// `growth` is an ample guess at how much is appended. Room that stays untouched costs no memory.
+    pub fn new(image: &'a Image<'a>, plan: &'a Plan, host: &'a HostOptions, growth: u64) -> Self {
+        let mut file = Vec::with_capacity(image.bytes.len() + growth as usize);
         let mut start = 0;
         for Hole { range, cut } in
             plan.holes.iter().chain([&Hole { range: plan.loaded_end..plan.loaded_end, cut: 0 }])
@@ -100,14 +101,14 @@ impl<'a> Writer<'a> {
     pub fn bytes_mut(&mut self, address: u64, len: usize) -> &mut [u8] {
         let section = self.image.section_at(address).expect("patches lie in loaded sections");
         let start = (address - section.address) as usize;
-        match self.plan.evicted.contains(&section.index) {
+        let offset = match self.plan.evicted.contains(&section.index) {
             true => {
-                let placed = self.appended.iter_mut().find(|placed| placed.header.index == section.index);
-                &mut placed.expect("the read-only segment starts before any patch").bytes.to_mut()[start..]
-                    [..len]
+                let placed = self.appended.iter().find(|placed| placed.header.index == section.index);
+                placed.expect("the read-only segment starts before any patch").header.offset
             }
-            false => &mut self.file[self.plan.new_offset(section.offset) as usize + start..][..len],
-        }
+            false => self.plan.new_offset(section.offset),
+        };
+        &mut self.file[offset as usize + start..][..len]
     }
 
     pub fn patch(&mut self, address: u64, bytes: &[u8]) {
@@ -161,9 +162,10 @@ impl<'a> Writer<'a> {
             Access::Read => elf::PF_R,
             Access::Write => elf::PF_R | elf::PF_W,
         };
-        let (kind, alignment) = (elf::PT_LOAD, self.plan.page_size);
+        let alignment =
+            if access == Access::Execute { self.plan.code_alignment } else { self.plan.page_size };
         let segment = Segment {
-            kind,
+            kind: elf::PT_LOAD,
             flags,
             offset,
             address,
@@ -179,6 +181,22 @@ impl<'a> Writer<'a> {
 
     /// Adds a section at [`Self::next_address`]. It succeeds the input's unwind section of that name.
     pub fn append(&mut self, access: Access, name: &'static str, alignment: u64, bytes: Vec<u8>) -> u64 {
+        self.append_padded(access, name, alignment, bytes.len() as u64, bytes)
+    }
+
+    /// Likewise, for a section that is filled in later, if at all.
+    pub fn append_zeros(&mut self, access: Access, name: &'static str, alignment: u64, size: u64) -> u64 {
+        self.append_padded(access, name, alignment, size, Vec::new())
+    }
+
+    fn append_padded(
+        &mut self,
+        access: Access,
+        name: &'static str,
+        alignment: u64,
+        size: u64,
+        bytes: Vec<u8>,
+    ) -> u64 {
         let address = self.next_address(access, alignment);
         let flags = match access {
             Access::Execute => elf::SHF_ALLOC | elf::SHF_EXECINSTR,
@@ -189,9 +207,8 @@ impl<'a> Writer<'a> {
             Some(old) if self.plan.replaced.contains(&old.index) => (old.index, old.kind),
             _ => (0, elf::SHT_PROGBITS),
         };
-        if !bytes.is_empty() {
-            let header =
-                Section { index, kind, flags, alignment, size: bytes.len() as u64, ..Section::default() };
+        if size > 0 {
+            let header = Section { index, kind, flags, alignment, size, ..Section::default() };
             self.place(Placed { header, name: name.as_bytes().into(), bytes: bytes.into() }, address);
         }
         address
@@ -199,8 +216,10 @@ impl<'a> Writer<'a> {
 
     /// The contents of a section that was appended.
     pub fn appended_mut(&mut self, name: &str) -> &mut [u8] {
-        let placed = self.appended.iter_mut().find(|placed| *placed.name == *name.as_bytes());
-        placed.map_or(&mut [], |placed| placed.bytes.to_mut())
+        let placed = self.appended.iter().find(|placed| *placed.name == *name.as_bytes());
+        placed.map_or(&mut [], |Placed { header, .. }| {
+            &mut self.file[header.offset as usize..][..header.size as usize]
+        })
     }
 
     fn place(&mut self, mut placed: Placed<'a>, address: u64) {
@@ -209,6 +228,9 @@ impl<'a> Writer<'a> {
         placed.header.offset = segment.offset + (address - segment.address);
         segment.memory_size = placed.header.range().end - segment.address;
         segment.file_size = segment.memory_size;
+        self.file.resize(placed.header.offset as usize, 0);
+        self.file.extend_from_slice(&std::mem::take(&mut placed.bytes));
+        self.file.resize(segment.file_range().end as usize, 0);
         self.appended.push(placed);
     }
 
@@ -346,10 +368,6 @@ impl<'a> Writer<'a> {
         let names_section = usize::from(self.image.header.e_shstrndx.get(LE).0);
         if let Some(placed) = self.unloaded.iter_mut().find(|placed| placed.header.index == names_section) {
             placed.bytes = names.into();
-        }
-        for placed in &mut self.appended {
-            self.file.resize(placed.header.offset as usize, 0);
-            self.file.extend_from_slice(&std::mem::take(&mut placed.bytes));
         }
         for Placed { header, bytes, .. } in &mut self.unloaded {
             header.offset = (self.file.len() as u64).next_multiple_of(header.alignment.clamp(1, 4096));

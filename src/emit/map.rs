@@ -16,6 +16,8 @@ pub struct Span {
     pub new: Range<u64>,
     /// Whether it is a copy of any number of instructions. Otherwise it is one, and only its ends correspond.
     pub is_copy: bool,
+    /// Whether it is a second copy of the instruction at `old`, which is empty.
+    pub is_duplicate: bool,
     /// How many bytes of stack new code holds while it runs.
     pub depth: u16,
 }
@@ -45,9 +47,13 @@ impl Part {
                 old: item.origin_range(),
                 new,
                 is_copy: matches!(item.content, Content::Copy),
+                is_duplicate: item.is_duplicate,
                 depth: item.depth,
             };
-            [Span { old: item.origin..item.origin, new: gap, is_copy: false, ..span }, span]
+            [
+                Span { old: item.origin..item.origin, new: gap, is_copy: false, is_duplicate: false, ..span },
+                span,
+            ]
         });
         spans.filter(|span| !span.new.is_empty())
     }

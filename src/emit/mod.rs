@@ -13,7 +13,7 @@ use crate::elf::{Access, NewSection, Plan, Writer};
 use crate::layout::{Layout, Target};
 use crate::profile::bat;
 use crate::program::Program;
-use crate::runtime::Instrumented;
+use crate::runtime::{Hugify, Instrumented};
 use crate::unwind::Tables;
 use crate::{Error, Options, Result};
 
@@ -28,19 +28,19 @@ pub fn emit(
     options: &Options,
     layout: &mut Layout,
     mut instrumented: Option<Instrumented>,
+    hugify: Option<Hugify>,
     debug: Vec<NewSection>,
 ) -> Result<Vec<u8>> {
+    if hugify.is_some() {
+        Hugify::claim_pages(layout);
+    }
+    let code_size = layout.range.end - layout.range.start;
     let (mut writer, (tables, symbols)) = rayon::join(
-        || Writer::new(program.image, plan, &options.host),
+        || Writer::new(program.image, plan, &options.host, 3 * code_size),
         || rayon::join(|| Tables::new(program, layout), || symbols::edits(program, layout)),
     );
     // The code names tables that follow it, so it is filled in last.
-    writer.append(
-        Access::Execute,
-        CODE_SECTION,
-        64,
-        vec![0; (layout.range.end - layout.range.start) as usize],
-    );
+    writer.append_zeros(Access::Execute, CODE_SECTION, 64, code_size);
     code::place_jump_tables(layout, &mut writer);
     tables.write(program.frames, &mut writer);
 
@@ -63,6 +63,9 @@ pub fn emit(
     references::patch(program, layout, &mut writer)?;
     if let Some(instrumented) = instrumented {
         instrumented.hook(layout, &mut writer);
+    }
+    if let Some(hugify) = hugify {
+        hugify.hook(layout, &mut writer);
     }
     debug.into_iter().for_each(|section| writer.set_unloaded(section));
     if options.bat {

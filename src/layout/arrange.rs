@@ -50,7 +50,7 @@ impl Arrangement {
     pub fn shuffled(program: &Program, graph: &Graph, seed: u64) -> Arrangement {
         let chains = Chains::new(graph);
         let draw = |chain: usize, purpose| {
-            random(seed, graph.blocks[chains.chains[chain].start as usize].range.start, purpose)
+            random(seed, graph.blocks[chains.chains[chain].start as usize].code_address(), purpose)
         };
         let cold_share = draw(0, 0) % 4;
         let (mut hot, mut cold) =
@@ -135,9 +135,7 @@ impl<'g> Chains<'g> {
 
     fn ext_tsp(&self, chains: &[usize]) -> Vec<usize> {
         let graph = self.graph;
-        let size = |chain| {
-            self.blocks(chain).map(|id| graph[id].range.end - graph[id].range.start).sum::<u64>().max(1)
-        };
+        let size = |chain| self.blocks(chain).map(|id| graph.size_of(&graph[id])).sum::<u64>().max(1);
         let nodes: Vec<Node> =
             chains.iter().map(|&chain| Node { size: size(chain), count: self.count(chain) }).collect();
         let node_of = |id: BlockId| {

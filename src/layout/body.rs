@@ -35,13 +35,24 @@ pub enum Content {
         first: u32,
         count: u8,
     },
+    /// The input's instruction at another address than the item's origin, with this link, if any.
+    Borrowed {
+        from: u64,
+        len: u8,
+        /// Whether it turns from an indirect jump into a call.
+        is_call: bool,
+        link: Option<u32>,
+    },
     Transfer {
         transfer: Transfer,
         target: Target,
         scratch: Option<Register>,
     },
-    /// Nothing, at an address that is a multiple of this.
-    Align(u32),
+    /// Nothing, at an address that is a multiple of `to`, unless that takes more padding than `most`.
+    Align {
+        to: u32,
+        most: u32,
+    },
     /// The landing mark that an entry needs if long jumps lead there.
     EntryMark,
     Micro(Micro, Option<Place>),
@@ -67,6 +78,8 @@ pub struct Item {
     pub depth: u16,
     /// Whether relaxation still has to look at it.
     pub may_grow: bool,
+    /// Whether it is a second copy of the instruction at `origin`.
+    pub is_duplicate: bool,
     pub content: Content,
 }
 
@@ -144,6 +157,8 @@ pub struct Body {
     pub stubs: Vec<Part>,
     /// What the hot part's address must be a multiple of.
     pub alignment: u64,
+    /// How much more padding it is worth to start it on a cache line.
+    pub most_padding: u64,
     pub positions: Vec<Position>,
     pub links: Vec<Link>,
     pub entries: Vec<(EntryId, Label)>,
@@ -166,9 +181,19 @@ impl Item {
     pub fn new(origin: u64, content: Content) -> Item {
         let size = match content {
             Content::Literal(bytes) => bytes.len() as u32,
+            Content::Borrowed { len, .. } => len.into(),
             _ => 0,
         };
-        Item { origin, origin_len: 0, offset: 0, size, depth: 0, may_grow: false, content }
+        Item {
+            origin,
+            origin_len: 0,
+            offset: 0,
+            size,
+            depth: 0,
+            may_grow: false,
+            is_duplicate: false,
+            content,
+        }
     }
 
     pub fn inserted(&Inserted { code, origin, depth }: &Inserted, link: Option<u32>) -> Item {
@@ -227,6 +252,15 @@ impl Body {
 
     pub fn next_position(&self, is_cold: bool) -> Position {
         Position { is_cold, item: self.part_at(Position { is_cold, item: 0 }).items.len() as u32 }
+    }
+
+    /// Lowers its counts to the share of its calls that still reach it.
+    pub fn scale_counts(&mut self, share: f64) {
+        let calls = self.calls.iter_mut().map(|call| &mut call.count);
+        let weights = self.weights.iter_mut().flat_map(|weight| [&mut weight.executed, &mut weight.taken]);
+        for count in calls.chain(weights).chain([&mut self.count]) {
+            *count = (*count as f64 * share) as u64;
+        }
     }
 
     /// Whether its old code is overwritten.

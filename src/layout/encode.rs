@@ -1,11 +1,13 @@
 //! The bytes of an item, given where everything is. Relaxation and emission use the same code.
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 
 use super::body::Link;
 use super::{Body, Content, Item, Part, Target};
 use crate::arch::{self, Arch, Bytes, Operand, Register, Site};
-use crate::lift::Place;
+use crate::lift::{NewCode, Place};
 use crate::program::{EntryId, Program};
 
 /// Where the things that bodies refer to are.
@@ -16,28 +18,31 @@ pub struct Addresses {
     pub marks_entries: bool,
     /// The data that gets its address after the code does.
     pub late: HashMap<Target, u64>,
-    pub runtime: Option<RuntimeAddresses>,
+    pub runtime: RuntimeAddresses,
     /// Position-independent code that bodies share the bytes of.
     pub snippets: Vec<Vec<u8>>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Default)]
 pub struct RuntimeAddresses {
     pub image_start: u64,
     pub header: u64,
     pub slab: u64,
     pub counters: u64,
     pub state: u64,
+    pub hot_pages: Range<u64>,
 }
 
 impl RuntimeAddresses {
-    fn of(self, body: &Body, place: Place) -> u64 {
+    fn of(&self, body: &Body, place: Place) -> u64 {
         match place {
             Place::Counter(index) => self.counters + 8 * u64::from(body.first_counter + index),
             Place::Slab => self.slab,
             Place::State => self.state,
             Place::Header => self.header,
             Place::ImageStart => self.image_start,
+            Place::HotStart => self.hot_pages.start,
+            Place::HotEnd => self.hot_pages.end,
         }
     }
 }
@@ -52,7 +57,7 @@ impl Addresses {
             entries,
             marks_entries: false,
             late: HashMap::default(),
-            runtime: None,
+            runtime: RuntimeAddresses::default(),
             snippets: Vec::new(),
         }
     }
@@ -64,6 +69,12 @@ impl Addresses {
     pub fn add_entry(&mut self, address: u64) -> EntryId {
         self.entries.push(address);
         EntryId(self.entries.len() as u32 - 1)
+    }
+
+    pub fn add_snippet(&mut self, code: Vec<u8>) -> NewCode {
+        let snippet = NewCode::Snippet { index: self.snippets.len() as u8, size: code.len() as u16 };
+        self.snippets.push(code);
+        snippet
     }
 
     pub fn resolve(&self, body: &Body, target: Target) -> Option<u64> {
@@ -90,7 +101,7 @@ impl Addresses {
             )
         };
         match item.content {
-            Content::Copy | Content::Literal(_) | Content::Snippet(_) | Content::Align(_) => {
+            Content::Copy | Content::Literal(_) | Content::Snippet(_) | Content::Align { .. } => {
                 Some(Bytes::new())
             }
             Content::Edited(bytes) => Some(arch::bytes(&bytes)),
@@ -105,9 +116,19 @@ impl Addresses {
                     body.links[first as usize..][..count.into()].iter().map(|link| apply(link, link.operand));
                 relocate_all(program.arch, program.image.bytes_in(item.origin_range()), site, links)
             }
+            Content::Borrowed { from, len, is_call, link } => {
+                let insn = program.image.bytes_in(from..from + u64::from(len));
+                let insn = if is_call { program.arch.call_instead(insn)? } else { arch::bytes(insn) };
+                let link = link.map(|index| &body.links[index as usize]);
+                relocate_all(
+                    program.arch,
+                    &insn,
+                    site,
+                    link.map(|link| apply(link, link.operand)).into_iter(),
+                )
+            }
             Content::Micro(micro, place) => {
-                let target =
-                    place.zip(self.runtime).map_or(site.address, |(place, runtime)| runtime.of(body, place));
+                let target = place.map_or(site.address, |place| self.runtime.of(body, place));
                 program.arch.assemble(micro, site.address, target)
             }
             Content::Capture { len, to, link } => {

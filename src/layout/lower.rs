@@ -4,12 +4,14 @@
 //! function, and inverting it around a jump would make its usual path a taken branch; and a landing pad must
 //! share an FDE with its call. Both go through a trampoline: a jump of its own, off the usual path.
 
+mod steps;
+
 use foldhash::HashMap;
 
-use super::body::{Call, Link, Position, Table};
-use super::{Arrangement, Body, Content, Item, Label, PartKind, Target, Weight, home};
-use crate::arch::{Flow, Insn, Operand, Register, Transfer, Usage};
-use crate::lift::{Block, BlockId, Destination, Edge, Exit, Graph, Inserted, Liveness, NewCode, Step};
+use super::body::{Call, Position, Table};
+use super::{Arrangement, Body, CACHE_LINE, Content, Item, Label, PartKind, Target, Weight, home};
+use crate::arch::{Flow, Register, Transfer};
+use crate::lift::{Block, BlockId, Destination, Edge, Exit, Graph, Liveness, Source};
 use crate::program::{Entry, Program, Reason};
 
 struct Trampoline {
@@ -27,10 +29,12 @@ struct Lowering<'g> {
     /// By block.
     is_cold: Vec<bool>,
     in_cold: bool,
-    /// The input's size of the blocks that this part has so far.
+    /// The input's size of the blocks that this part has before the current run.
     distance: u64,
     /// Whether the last item is a copy that the next instruction may extend.
     can_extend: bool,
+    /// Where the input has the code after the last item, unless that item is a transfer or there is none.
+    runs_on_at: Option<u64>,
     /// The upper halves of addresses that have users in other instructions.
     anchors: HashMap<u64, Label>,
     /// Trampolines that are not placed yet, and the distance at the first branch to one.
@@ -74,9 +78,7 @@ impl<'g> Lowering<'g> {
         body.cold.kind = PartKind::Cold;
         body.alignment = alignment(program, &program.function(graph.function).entries[0]);
         let mut anchors = HashMap::default();
-        for operand in
-            graph.code.operands.iter().filter(|operand| operand.anchor != 0 && operand.anchor != operand.insn)
-        {
+        for operand in graph.code.operands.iter().filter(|operand| operand.is_paired()) {
             anchors.entry(operand.anchor).or_insert_with(|| body.label_next(false));
         }
         let (trampolines, trampoline_of) = Default::default();
@@ -88,6 +90,7 @@ impl<'g> Lowering<'g> {
             in_cold: false,
             distance: 0,
             can_extend: false,
+            runs_on_at: None,
             anchors,
             trampolines,
             trampoline_of,
@@ -105,6 +108,12 @@ impl<'g> Lowering<'g> {
 
     fn push(&mut self, item: Item) {
         self.can_extend = false;
+        self.runs_on_at = match item.content {
+            Content::Transfer { .. } => None,
+            Content::Borrowed { from, len, .. } => Some(from + u64::from(len)),
+            _ if item.origin_len > 0 => Some(item.origin_range().end),
+            _ => Some(0),
+        };
         self.items().push(item);
     }
 
@@ -114,11 +123,13 @@ impl<'g> Lowering<'g> {
     }
 
     fn lower_part(&mut self, in_cold: bool, order: &[BlockId]) -> Result<(), Reason> {
-        (self.in_cold, self.distance) = (in_cold, 0);
+        (self.in_cold, self.distance, self.runs_on_at) = (in_cold, 0, None);
         let graph = self.graph;
         let entries: HashMap<BlockId, &Entry> =
             graph.entries.iter().copied().zip(&self.program.function(graph.function).entries).collect();
-        let size = |id: &BlockId| graph[*id].range.end - graph[*id].range.start;
+        let size = |id: &BlockId| graph.size_of(&graph[*id]);
+        let expected_items = 2 * order.len() + graph.code.operands.len();
+        self.items().reserve(expected_items);
         let falls_into = |id: &BlockId, next: &BlockId| {
             graph[*id].exit.direct_edges().any(|edge| edge.to == Destination::Block(*next))
         };
@@ -134,6 +145,10 @@ impl<'g> Lowering<'g> {
             }
             for (index, &id) in run.iter().enumerate() {
                 self.keep_pad_off_start(id);
+                if graph[id].most_padding > 0 && !self.items().is_empty() {
+                    let align = Content::Align { to: CACHE_LINE as u32, most: graph[id].most_padding.into() };
+                    self.push(Item::new(graph[id].range.start, align));
+                }
                 if let Some(entry) = entries.get(&id) {
                     self.lower_entry(entry, id);
                 }
@@ -144,8 +159,8 @@ impl<'g> Lowering<'g> {
                     });
                 }
                 self.lower_block(id, run.get(index + 1).copied())?;
-                self.distance += size(&id);
             }
+            self.distance = end;
         }
         self.place_trampolines()?;
         self.body.pads[usize::from(in_cold)] = pads.into_iter().collect();
@@ -155,26 +170,23 @@ impl<'g> Lowering<'g> {
 
     /// An exception table cannot name a landing pad at offset 0, where empty blocks before it would leave it.
     fn keep_pad_off_start(&mut self, id: BlockId) {
-        let is_empty = |item: &Item| matches!(item.content, Content::Align(_) | Content::EntryMark);
+        let is_empty = |item: &Item| matches!(item.content, Content::Align { .. } | Content::EntryMark);
         if self.items().iter().all(is_empty) && self.graph.pads.iter().any(|&(_, pad)| pad == id) {
-            let nop = self
-                .program
-                .arch
-                .facts()
-                .nops
-                .iter()
-                .find(|nop| nop.len() as u64 >= self.program.arch.facts().instruction_alignment);
-            self.push(Item::new(
-                self.graph[id].range.start,
-                Content::Literal(nop.expect("every ISA has a no-op")),
-            ));
+            self.push_nop(self.graph[id].range.start);
         }
+    }
+
+    fn push_nop(&mut self, origin: u64) {
+        let facts = self.program.arch.facts();
+        let nop = facts.nops.iter().find(|nop| nop.len() as u64 >= facts.instruction_alignment);
+        self.push(Item::new(origin, Content::Literal(nop.expect("every ISA has a no-op"))));
     }
 
     fn lower_entry(&mut self, entry: &Entry, id: BlockId) {
         let Program { arch, image, .. } = self.program;
         if id != self.graph.entries[0] || !self.items().is_empty() {
-            self.push(Item::new(entry.address, Content::Align(alignment(self.program, entry) as u32)));
+            let to = alignment(self.program, entry) as u32;
+            self.push(Item::new(entry.address, Content::Align { to, most: to }));
         }
         let label = self.body.label_next(self.in_cold);
         self.body.entries.push((entry.id, label));
@@ -188,129 +200,17 @@ impl<'g> Lowering<'g> {
     fn lower_block(&mut self, id: BlockId, next: Option<BlockId>) -> Result<(), Reason> {
         let block = &self.graph[id];
         self.bind(Label(id.0));
-        let operands = &self.graph.code.operands;
-        let mut operands = &operands[operands.partition_point(|operand| operand.insn < block.range.start)..];
-        for step in &block.steps {
-            match *step {
-                Step::Input(index) => {
-                    let insn = &self.graph.code.insns[index as usize];
-                    operands = &operands
-                        [operands.iter().take_while(|operand| operand.insn < insn.address).count()..];
-                    let count = operands.iter().take_while(|operand| operand.insn == insn.address).count();
-                    self.lower_insn(insn, &operands[..count], block.count)?;
-                }
-                Step::Inserted(inserted) => self.lower_inserted(&inserted)?,
-                Step::Edited(index, bytes) => {
-                    self.push(from_input(&self.graph.code.insns[index as usize], Content::Edited(bytes)))
-                }
-            }
-        }
+        self.lower_steps(block)?;
         self.lower_exit(block, next.map(Destination::Block))
     }
 
-    fn lower_insn(&mut self, insn: &Insn, operands: &[Operand], count: u64) -> Result<(), Reason> {
-        if insn.flow == Flow::Call {
-            let transfer = self.program.arch.transfer(self.program.image.bytes_in(insn.range()));
-            let content =
-                Content::Transfer { transfer, target: self.code_target(insn.target), scratch: None };
-            self.weigh(count, count);
-            self.push(Item { size: 0, ..from_input(insn, content) });
-            return Ok(());
-        }
-        let first = self.body.links.len();
-        self.link(insn, operands)?;
-        let can_extend = self.can_extend;
-        match (self.body.links.len() - first, self.items().last_mut()) {
-            (0, Some(last)) if can_extend && last.origin_range().end == insn.address => {
-                last.origin_len += u32::from(insn.len);
-                last.size = last.origin_len;
-            }
-            (0, _) => {
-                self.push(from_input(insn, Content::Copy));
-                self.can_extend = true;
-            }
-            (count, _) => {
-                if let Some(&label) = self.anchors.get(&insn.address) {
-                    self.bind(label);
-                }
-                self.push(from_input(insn, Content::Linked { first: first as u32, count: count as u8 }));
-            }
-        }
-        Ok(())
-    }
-
-    /// Adds a link for each operand that depends on where something is.
-    fn link(&mut self, insn: &Insn, operands: &[Operand]) -> Result<(), Reason> {
-        for operand in operands {
-            let target = self.operand_target(operand);
-            if operand.anchor != 0 || !matches!(target, Target::Fixed(_)) {
-                let anchor =
-                    self.anchors.get(&operand.anchor).copied().filter(|_| operand.anchor != operand.insn);
-                let scratch = operand
-                    .needs_scratch
-                    .then(|| self.scratch_for_load(insn).ok_or(Reason::NoScratchRegister))
-                    .transpose()?;
-                self.body.links.push(Link { operand: *operand, target, anchor, scratch });
-            }
-        }
-        Ok(())
-    }
-
-    fn lower_inserted(&mut self, inserted: &Inserted) -> Result<(), Reason> {
-        let (code, first) = (&self.graph.code, self.body.links.len());
-        if let NewCode::Capture { .. } = inserted.code
-            && let Some(index) = code.index_of(inserted.origin)
-        {
-            self.link(&code.insns[index], &code.operands[code.operands_of(inserted.origin)])?;
-        }
-        self.push(Item::inserted(inserted, (first < self.body.links.len()).then_some(first as u32)));
-        Ok(())
-    }
-
-    fn scratch_for_load(&self, insn: &Insn) -> Option<Register> {
-        Liveness::at(self.program, insn.address, self.program.arch.facts().general_scratch).dead.first()
-    }
-
-    /// Where a call or a jump to an input address goes.
-    fn code_target(&self, address: u64) -> Target {
-        self.program.entry_at(address).map_or(Target::Fixed(address), |entry| Target::Entry(entry.id))
-    }
-
-    fn operand_target(&self, operand: &Operand) -> Target {
-        match self.program.section_references.get(&operand.insn) {
-            Some(&section) => Target::Section(section as u16, operand.target),
-            None if matches!(operand.usage, Usage::Page | Usage::Access) => Target::Fixed(operand.target),
-            None => self.pointer_target(operand.target),
-        }
-    }
-
-    /// What an input address becomes as a value.
-    fn pointer_target(&self, address: u64) -> Target {
-        let graph = self.graph;
-        if let Some(entry) = self.program.entry_at(address) {
-            return if entry.keeps_address { Target::Fixed(address) } else { Target::Entry(entry.id) };
-        }
-        if let Ok(index) = graph.tables.binary_search_by_key(&address, |table| table.address) {
-            return if graph.tables[index].is_copied {
-                Target::Table(index as u32)
-            } else {
-                Target::Fixed(address)
-            };
-        }
-        let label = graph
-            .labels
-            .binary_search_by_key(&address, |label| label.0)
-            .ok()
-            .map(|index| graph.labels[index].1);
-        label
-            .or_else(|| graph.block_at(address))
-            .map_or(Target::Fixed(address), |id| Target::Label(self.label(id)))
-    }
-
     fn lower_exit(&mut self, block: &Block, next: Option<Destination>) -> Result<(), Reason> {
-        let at_end = Item::new(block.range.end, Content::Copy);
-        let in_place =
-            block.terminator.map_or(at_end, |insn| Item { size: 0, ..from_input(&insn, Content::Copy) });
+        let in_place = match (block.source, block.terminator) {
+            (Source::Callee(_), _) => Item::new(block.range.end - 1, Content::Copy),
+            (_, None) => Item::new(block.range.end, Content::Copy),
+            (source, Some(insn)) => steps::standing_for(&insn, source, Content::Copy),
+        };
+        let in_place = Item { size: 0, ..in_place };
         match block.exit {
             Exit::Leave | Exit::Dispatch { .. } => Ok(()),
             Exit::Unreachable => {
@@ -346,7 +246,7 @@ impl<'g> Lowering<'g> {
                 if Some(rest.to) == next {
                     Ok(())
                 } else {
-                    self.jump(Item { origin_len: 0, ..in_place }, rest)
+                    self.jump(Item { origin_len: 0, is_duplicate: false, ..in_place }, rest)
                 }
             }
         }
@@ -467,8 +367,4 @@ impl<'g> Lowering<'g> {
         self.body.positions.shrink_to_fit();
         self.body
     }
-}
-
-fn from_input(insn: &Insn, content: Content) -> Item {
-    Item { origin_len: insn.len.into(), size: insn.len.into(), ..Item::new(insn.address, content) }
 }

@@ -12,7 +12,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-use super::{Addresses, Body, Content, Item, Part, PartKind, Target};
+use super::{Addresses, Body, CACHE_LINE, Content, Item, Part, PartKind, Target};
 use crate::arch::{Arch, Facts, Site, Transfer};
 use crate::lift::Liveness;
 use crate::program::{EntryId, FunctionId, Program};
@@ -43,14 +43,7 @@ type Failure = (usize, usize);
 const LEAD_IN: u64 = 64;
 
 impl Layout {
-    /// A function is moved up to the start of a cache line if that takes no more than `max_padding` bytes.
-    pub fn new(
-        program: &Program,
-        bodies: Vec<Body>,
-        addresses: Addresses,
-        start: u64,
-        max_padding: u64,
-    ) -> Result<Layout> {
+    pub fn new(program: &Program, bodies: Vec<Body>, addresses: Addresses, start: u64) -> Result<Layout> {
         let (bodies, mut clusters) = cluster(program, bodies);
         let mut body_of = vec![None; program.functions.len()];
         for (index, body) in (0..).zip(&bodies) {
@@ -60,7 +53,7 @@ impl Layout {
         }
         let mut layout = Layout { bodies, addresses, range: start..start, thunk_count: 0, body_of };
         loop {
-            layout.place(program.arch.facts(), &clusters, max_padding);
+            layout.place(program.arch.facts(), &clusters);
             let addresses = &layout.addresses;
             let outcomes: Vec<_> =
                 layout.bodies.par_iter_mut().map(|body| widen(program, addresses, body)).collect();
@@ -81,12 +74,12 @@ impl Layout {
         Some(&self.bodies[self.body_of[id.index()]? as usize])
     }
 
-    fn place(&mut self, facts: &Facts, clusters: &[Cluster], max_padding: u64) {
+    fn place(&mut self, facts: &Facts, clusters: &[Cluster]) {
         let mut end = self.range.start + LEAD_IN;
         for cluster in clusters {
             let bodies = &mut self.bodies[cluster.bodies.clone()];
             for body in bodies.iter_mut() {
-                let start = preferred_start(end, body.hot.size(), max_padding);
+                let start = preferred_start(end, body.hot.size(), body.most_padding);
                 end = body.hot.place(facts, start.next_multiple_of(body.alignment));
             }
             for body in bodies {
@@ -215,7 +208,7 @@ impl Layout {
 
 /// The start of a cache line for a function that would cross one, or else that of a fetch group.
 fn preferred_start(free: u64, size: u64, max_padding: u64) -> u64 {
-    let (line, group) = (free.next_multiple_of(64), free.next_multiple_of(16));
+    let (line, group) = (free.next_multiple_of(CACHE_LINE), free.next_multiple_of(16));
     let choices = Some(line).filter(|&line| group + size > line).into_iter().chain([group]);
     choices.filter(|_| size > 0).find(|start| start - free <= max_padding).unwrap_or(free)
 }
@@ -311,11 +304,18 @@ impl Part {
         self.is_rigid = true;
         for item in &mut self.items {
             match (item.content, &facts.hazard) {
-                (Content::Align(alignment), _) => {
+                (Content::Align { to, most }, _) => {
                     self.is_rigid = false;
-                    end = end.next_multiple_of(alignment.into());
+                    end = Some(end.next_multiple_of(to.into()))
+                        .filter(|start| start - end <= most.into())
+                        .unwrap_or(end);
                 }
-                (Content::Linked { .. } | Content::Micro(_, Some(_)), Some(hazard)) => {
+                (
+                    Content::Linked { .. }
+                    | Content::Borrowed { link: Some(_), .. }
+                    | Content::Micro(_, Some(_)),
+                    Some(hazard),
+                ) => {
                     self.is_rigid = false;
                     if end % PAGE + u64::from(item.size) > hazard.start {
                         end += hazard.end.saturating_sub(end % PAGE);
@@ -349,8 +349,9 @@ impl Body {
                     Content::EntryMark | Content::Capture { .. } => item.may_grow = true,
                     Content::Copy
                     | Content::Edited(_)
+                    | Content::Borrowed { .. }
                     | Content::Literal(_)
-                    | Content::Align(_)
+                    | Content::Align { .. }
                     | Content::Snippet(_) => {}
                 }
             }

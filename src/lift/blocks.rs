@@ -45,6 +45,7 @@ pub(super) fn build(mut draft: Draft, dispatches: &Dispatches) -> Result<Graph, 
         pads: draft.pads.iter().map(named).collect(),
         tables: dispatches.tables.iter().map(table).collect(),
         calls: Vec::new(),
+        borrowed: Vec::new(),
         unwind: draft.unwind,
         code: draft.code,
     };

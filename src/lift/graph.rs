@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut, Range};
 
 use crate::arch::micro::Micro;
-use crate::arch::{Code, Condition, Insn, Register};
+use crate::arch::{Code, Condition, Flow, Insn, Operand, Register};
 use crate::program::FunctionId;
 use crate::unwind::Unwind;
 
@@ -32,22 +32,44 @@ pub struct Graph {
     pub unwind: Option<Unwind>,
     /// What the profile says about calls and tail calls.
     pub calls: Vec<CallCount>,
+    pub borrowed: Vec<Borrowed>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Block {
-    /// Its bytes in the input. An added block's range is empty, and lies where its state is the input's.
+    /// Its bytes in the input. A block of new code has an empty range, where its state is the input's.
     pub range: Range<u64>,
+    pub source: Source,
     /// Everything but a direct jump or branch at its end, and alignment padding.
     pub steps: Vec<Step>,
     /// That jump or branch.
     pub terminator: Option<Insn>,
     pub exit: Exit,
     pub count: u64,
+    /// It starts on a cache line if that takes no more no-ops than this.
+    pub most_padding: u8,
     /// Whether the next block of the input must follow it directly.
     pub is_glued: bool,
     /// Set when it does nothing, and is left out of the output in favour of this block.
     pub replacement: Option<BlockId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Own,
+    /// A second copy of one of the function's blocks.
+    Duplicate,
+    /// A copy of the callee's block at this address. Its range is that of the call.
+    Callee(u64),
+}
+
+/// An instruction of a callee, which runs in place of a call and in its state.
+#[derive(Clone, Copy, Debug)]
+pub struct Borrowed {
+    /// Its flow is that of a call where the callee made a tail call.
+    pub insn: Insn,
+    pub operand: Option<Operand>,
+    pub call: Insn,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +79,8 @@ pub enum Step {
     /// That instruction with other bytes.
     Edited(u32, [u8; 4]),
     Inserted(Inserted),
+    /// An index into the graph's borrowed instructions.
+    Borrowed(u32),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -93,6 +117,9 @@ pub enum Place {
     State,
     Header,
     ImageStart,
+    /// The bounds of the huge pages that hold hot code.
+    HotStart,
+    HotEnd,
 }
 
 #[derive(Clone, Debug)]
@@ -154,7 +181,31 @@ pub struct CallCount {
 
 impl Block {
     pub fn new(range: Range<u64>, steps: Vec<Step>, exit: Exit) -> Block {
-        Block { range, steps, terminator: None, exit, count: 0, is_glued: false, replacement: None }
+        let source = Source::Own;
+        Block {
+            range,
+            source,
+            steps,
+            terminator: None,
+            exit,
+            count: 0,
+            most_padding: 0,
+            is_glued: false,
+            replacement: None,
+        }
+    }
+
+    /// Takes some of its runs away, and their share of each way out.
+    pub fn lose(&mut self, runs: u64) {
+        let (before, after) = (self.count.max(1), self.count.saturating_sub(runs));
+        let scaled = |count: u64| (u128::from(count) * u128::from(after) / u128::from(before)) as u64;
+        self.exit.edges_mut().for_each(|edge| edge.count = scaled(edge.count));
+        self.count = after;
+    }
+
+    /// Where the input has code that needs the same registers.
+    pub fn code_address(&self) -> u64 {
+        if let Source::Callee(address) = self.source { address } else { self.range.start }
     }
 }
 
@@ -163,7 +214,7 @@ impl Step {
     pub fn input(&self) -> Option<usize> {
         match *self {
             Step::Input(index) | Step::Edited(index, _) => Some(index as usize),
-            Step::Inserted(_) => None,
+            Step::Inserted(_) | Step::Borrowed(_) => None,
         }
     }
 }
@@ -246,9 +297,36 @@ impl Graph {
         self[id].replacement.unwrap_or(id)
     }
 
+    pub fn add_block(&mut self, block: Block) -> BlockId {
+        self.blocks.push(block);
+        BlockId(self.blocks.len() as u32 - 1)
+    }
+
+    pub fn borrow(&mut self, borrowed: Borrowed) -> Step {
+        self.borrowed.push(borrowed);
+        Step::Borrowed(self.borrowed.len() as u32 - 1)
+    }
+
     /// The input's instruction behind a step.
     pub fn insn(&self, step: &Step) -> Option<&Insn> {
-        Some(&self.code.insns[step.input()?])
+        match *step {
+            Step::Borrowed(index) => Some(&self.borrowed[index as usize].insn),
+            _ => Some(&self.code.insns[step.input()?]),
+        }
+    }
+
+    /// The call that a step makes, and the function's own call that this stands for.
+    pub fn call_in(&self, step: &Step) -> Option<(Insn, Insn)> {
+        let call = *self.insn(step).filter(|insn| insn.flow == Flow::Call)?;
+        Some((
+            call,
+            if let Step::Borrowed(index) = *step { self.borrowed[index as usize].call } else { call },
+        ))
+    }
+
+    /// How many bytes a block's instructions take in the input.
+    pub fn size_of(&self, block: &Block) -> u64 {
+        self.insns(block).chain(&block.terminator).map(|insn| u64::from(insn.len)).sum()
     }
 
     pub fn insns<'g>(&'g self, block: &'g Block) -> impl DoubleEndedIterator<Item = &'g Insn> {

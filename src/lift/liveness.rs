@@ -78,8 +78,8 @@ impl Liveness {
 
     /// A register that a long jump to a block can go through.
     pub fn scratch_for_block(program: &Program, graph: &Graph, id: BlockId) -> Option<Register> {
-        let (facts, address) = (program.arch.facts(), graph[id].range.start);
-        let row = graph.unwind.as_ref().and_then(|unwind| unwind.rows.at(address));
+        let (facts, address) = (program.arch.facts(), graph[id].code_address());
+        let row = graph.unwind.as_ref().and_then(|unwind| unwind.rows.at(graph[id].range.start));
         let is_saved = |register: &Register| {
             row.is_some_and(|row| row.state.has_saved(gimli::Register(register.0.into())))
         };

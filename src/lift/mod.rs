@@ -9,7 +9,8 @@ mod table;
 use std::collections::BTreeSet;
 
 pub use graph::{
-    Block, BlockId, CallCount, Destination, Edge, Exit, Graph, Inserted, JumpTable, NewCode, Place, Step,
+    Block, BlockId, Borrowed, CallCount, Destination, Edge, Exit, Graph, Inserted, JumpTable, NewCode, Place,
+    Source, Step,
 };
 pub use liveness::Liveness;
 
@@ -47,7 +48,7 @@ impl<'p> Draft<'p> {
         if let Some(reason) = function.pinned {
             return Err(reason);
         }
-        let mut code = Code::default();
+        let mut code = Code { insns: Vec::with_capacity(function.size() as usize / 3), ..Code::default() };
         function.fragments.iter().for_each(|range| program.decode(range, &mut code));
         let unwind = Unwind::read(program.image, program.frames, &function.fragments)?;
         let pads =
@@ -67,7 +68,7 @@ impl<'p> Draft<'p> {
     fn pair_halves(&mut self) -> Result<(), Reason> {
         for index in 0..self.code.operands.len() {
             let lower = self.code.operands[index];
-            if lower.anchor != 0 && lower.anchor != lower.insn {
+            if lower.is_paired() {
                 let upper =
                     self.code.operands_of(lower.anchor).next().map(|index| &mut self.code.operands[index]);
                 let upper = upper.filter(|upper| upper.usage == Usage::Page || upper.target == lower.target);

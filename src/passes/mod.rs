@@ -1,7 +1,109 @@
 //! Transformations from one graph to another.
 
+mod align_loops;
+mod bypass_plt;
+mod conditional_tail_calls;
+mod duplicate_tails;
+mod inline;
 mod instrument;
+mod remove_nops;
 mod thread_jumps;
 
 pub use instrument::instrument;
-pub use thread_jumps::thread_jumps;
+
+use crate::Options;
+use crate::debug::DebugInfo;
+use crate::layout::Arrangement;
+use crate::lift::Graph;
+use crate::program::{FunctionId, Program};
+use inline::Leaves;
+
+/// What a byte of hot code costs, in taken jumps of the profiled run. It makes other code miss the cache, so
+/// the cost grows with the length of that run.
+#[derive(Clone, Copy)]
+pub struct Price(f64);
+
+impl Price {
+    /// With no profile, every change is made.
+    pub const FREE: Price = Price(0.0);
+
+    pub fn for_profile(weight: u64) -> Price {
+        // Measured on clang: a fifth of this gains less, and five times as much no more.
+        const BYTES_THAT_COST_ALL_JUMPS: f64 = 1e8;
+        Price(weight.max(1) as f64 / BYTES_THAT_COST_ALL_JUMPS)
+    }
+
+    /// How many bytes some saved jumps pay for.
+    pub fn bytes_for(self, saved_jumps: f64) -> u64 {
+        if self.0 > 0.0 { (saved_jumps / self.0) as u64 } else { u64::MAX }
+    }
+
+    pub fn is_worth(self, saved_jumps: f64, bytes: u64) -> bool {
+        saved_jumps >= self.0 * bytes.max(1) as f64
+    }
+}
+
+/// A function's graph with its counts, and how often it was entered.
+pub type Load<'a> = &'a (dyn Fn(FunctionId) -> Option<(Graph, u64)> + Sync);
+
+/// The passes that make code faster, in their order.
+pub struct Optimizer<'a> {
+    program: &'a Program<'a>,
+    options: &'a Options,
+    debug: &'a DebugInfo<'a>,
+    price: Price,
+    leaves: Leaves<'a>,
+}
+
+impl<'a> Optimizer<'a> {
+    pub fn new(
+        program: &'a Program,
+        options: &'a Options,
+        debug: &'a DebugInfo,
+        price: Price,
+        load: Load<'a>,
+    ) -> Self {
+        Optimizer { program, options, debug, price, leaves: Leaves::new(program, debug, load) }
+    }
+
+    /// A shuffle runs only the passes that are asked for.
+    fn runs(&self, pass: Option<bool>) -> bool {
+        pass.unwrap_or(self.options.shuffle.is_none())
+    }
+
+    /// Address translation has one place for each block of the input, and one block for each place.
+    fn may_copy(&self, pass: Option<bool>) -> bool {
+        self.runs(pass) && !self.options.bat
+    }
+
+    /// Returns how many of the calls to each function it has taken over.
+    pub fn before_layout(&self, graph: &mut Graph) -> Vec<(FunctionId, u64)> {
+        let (program, passes) = (self.program, &self.options.passes);
+        // A debugger may want to stop at any instruction, and finds tail calls by their jumps.
+        let may_drop = !self.options.bat && !self.debug.describes(program.function(graph.function).address());
+        let mut inlined = Vec::new();
+        if self.may_copy(passes.inline_small_functions) {
+            inlined = inline::run(program, &self.leaves, self.price, graph);
+        }
+        if self.runs(passes.plt) {
+            bypass_plt::run(program, self.price, graph);
+        }
+        if may_drop && self.runs(passes.keep_nops.map(|keep| !keep)) {
+            remove_nops::run(program, graph);
+        }
+        thread_jumps::run(graph);
+        if may_drop && self.runs(passes.simplify_conditional_tail_calls) {
+            conditional_tail_calls::run(program, graph);
+        }
+        inlined
+    }
+
+    pub fn after_layout(&self, graph: &mut Graph, arrangement: &mut Arrangement) {
+        if self.may_copy(self.options.passes.tail_duplication) {
+            duplicate_tails::run(self.price, graph, &mut arrangement.hot);
+        }
+        if self.runs(self.options.passes.align_blocks) {
+            align_loops::run(self.price, graph, &arrangement.hot);
+        }
+    }
+}

@@ -2,7 +2,7 @@
 
 use crate::lift::{BlockId, Destination, Edge, Exit, Graph};
 
-pub fn thread_jumps(graph: &mut Graph) {
+pub fn run(graph: &mut Graph) {
     let mut must_stay = vec![false; graph.blocks.len()];
     for id in graph.entries.iter().chain(graph.pads.iter().map(|(_, id)| id)) {
         must_stay[id.index()] = true;

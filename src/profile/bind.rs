@@ -66,6 +66,11 @@ impl<'a> Binding<'a> {
         Binding { profile, names, weights, homes, shares, homeless_weight }
     }
 
+    /// Of the whole profile.
+    pub fn weight(&self) -> u64 {
+        total(self.weights.iter().copied())
+    }
+
     pub fn weight_of(&self, id: FunctionId) -> u64 {
         self.shares.get(&id).map_or(0, |share| share.weight)
     }

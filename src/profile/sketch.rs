@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::model::{BlockShape, Shape};
 use crate::arch::{Arch, Fingerprint, Flow, Insn};
@@ -37,14 +37,7 @@ impl Sketch {
         address: u64,
         hidden_starts: impl IntoIterator<Item = u64>,
     ) -> Sketch {
-        let (mut insns, mut prints) = (Vec::new(), Vec::new());
-        let mut offset = 0;
-        while offset < code.len() {
-            let (insn, print) = arch.fingerprint(&code[offset..], address + offset as u64);
-            offset += usize::from(insn.len.max(1));
-            insns.push(insn);
-            prints.push(print);
-        }
+        let (insns, prints) = arch.fingerprints(code, address);
         let shape = Shape { size: code.len() as u32, ..Shape::default() };
         let mut sketch = Sketch { address, insns, blocks: Vec::new(), shape };
         sketch.cut_blocks(hidden_starts);
@@ -134,7 +127,8 @@ impl Sketch {
                 buffer.extend(if is_branch { 0 } else { bits }.to_le_bytes());
             }
             let strict = xxh3_64(&buffer) as u16;
-            names.sort_unstable();
+            // Most differ in their first letter, which saves a call to `memcmp`.
+            names.sort_unstable_by_key(|name: &&str| (name.bytes().next(), *name));
             names.dedup();
             buffer.clear();
             names.iter().for_each(|name| buffer.extend(name.as_bytes()));
@@ -170,16 +164,11 @@ impl Sketch {
 
     /// Equal hashes mean that every offset still names the same instruction, wherever the blocks were cut.
     fn function_hash(&self, prints: &[Fingerprint]) -> u64 {
-        let mut hasher = Xxh3Default::new();
-        for (insn, print) in self.insns.iter().zip(prints) {
+        let words = self.insns.iter().zip(prints).map(|(insn, print)| {
             let target = if self.is_local_jump(insn) { self.offset_of(insn.target) } else { 0 };
-            hasher.update(
-                [print.bits, u64::from(target) << 8 | u64::from(insn.len)]
-                    .map(u64::to_le_bytes)
-                    .as_flattened(),
-            );
-        }
-        hasher.digest()
+            [print.bits, u64::from(target) << 8 | u64::from(insn.len)].map(u64::to_le_bytes)
+        });
+        xxh3_64(words.collect::<Vec<_>>().as_flattened().as_flattened())
     }
 }
 

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::data::References;
 use super::extents::is_text;
-use super::{Entry, EntryId, Function, Offset, Program, Reason, Scan};
+use super::{Entry, EntryId, Function, FunctionId, Offset, Program, Reason, Scan};
 use crate::arch::{Flaw, Flow, Insn, Operand, Usage};
 
 /// What is known about an address that may be an entry.
@@ -344,6 +344,7 @@ impl Grouper<'_> {
             let start = (range.start, notes.start);
             let entry = |&(address, uses): &(u64, Uses)| Entry {
                 id: EntryId::default(),
+                function: FunctionId::default(),
                 address,
                 symbol: self
                     .program

@@ -23,7 +23,7 @@ pub use markers::Marker;
 pub use reason::Reason;
 pub use scan::Scan;
 
-use crate::arch::{Arch, Code, Flaw};
+use crate::arch::{Arch, Code, Flaw, Insn};
 use crate::elf::{Image, Plan, Symbol};
 use crate::unwind::Frames;
 use crate::{Error, Result};
@@ -60,6 +60,7 @@ pub struct Function {
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
     pub id: EntryId,
+    pub function: FunctionId,
     pub address: u64,
     /// Its symbol in `.symtab`, if it has one.
     pub symbol: Option<u32>,
@@ -161,7 +162,7 @@ impl<'a> Program<'a> {
         program.functions = group::functions(&program, &scans, &gaps, &data);
         for (id, function) in (0..).map(FunctionId).zip(&mut program.functions) {
             for entry in &mut function.entries {
-                entry.id = EntryId(program.entries.len() as u32);
+                (entry.id, entry.function) = (EntryId(program.entries.len() as u32), id);
                 program.entries.push(*entry);
             }
             for range in &function.fragments {
@@ -187,6 +188,18 @@ impl<'a> Program<'a> {
         self.fragment_at(address)
             .filter(|fragment| fragment.range.contains(&address))
             .map(|fragment| fragment.function)
+    }
+
+    /// Whether a function has a direct call.
+    pub fn makes_calls(&self, id: FunctionId) -> bool {
+        let fragments =
+            self.function(id).fragments.iter().filter_map(|range| self.extents.index_at(range.start));
+        fragments.flat_map(|index| &self.scans[index].transfers).any(Insn::is_call)
+    }
+
+    /// Whether a direct call leaves its return address where functions expect it.
+    pub fn makes_plain_call(&self, call: &Insn) -> bool {
+        self.arch.transfer(self.image.bytes_in(call.range())) == self.arch.facts().plain_call
     }
 
     pub fn function(&self, id: FunctionId) -> &Function {

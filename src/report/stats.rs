@@ -3,7 +3,8 @@
 
 use serde::Serialize;
 
-use crate::arch::{Flow, Transfer};
+use crate::arch::{Flow, Insn, Transfer};
+use crate::elf::Section;
 use crate::layout::{Body, Content, Layout};
 use crate::lift::{Exit, Graph};
 use crate::program::Program;
@@ -28,10 +29,16 @@ fn add(total: &mut u64, count: u64) {
 
 impl Stats {
     /// What no layout changes: everything but direct transfers.
-    pub fn of_blocks(graph: &Graph) -> Stats {
+    pub fn of_blocks(program: &Program, graph: &Graph) -> Stats {
+        // The PLT is left out of the input's figures too.
+        let is_in_plt = |insn: &Insn| {
+            !graph.borrowed.is_empty()
+                && !insn.is_call()
+                && program.image.section_at(insn.address).is_some_and(Section::is_plt)
+        };
         let mut stats = Stats::default();
         for block in graph.blocks.iter().filter(|block| block.count > 0 && block.replacement.is_none()) {
-            for insn in graph.insns(block).filter(|insn| insn.flow != Flow::Call) {
+            for insn in graph.insns(block).filter(|insn| insn.flow != Flow::Call && !is_in_plt(insn)) {
                 add(&mut stats.executed_instructions, block.count);
                 if insn.flow == Flow::IndirectCall {
                     add(&mut stats.calls, block.count);
@@ -44,7 +51,7 @@ impl Stats {
 
     /// For a graph that no pass has touched.
     pub fn of_input(program: &Program, graph: &Graph) -> Stats {
-        let mut stats = Stats::of_blocks(graph);
+        let mut stats = Stats::of_blocks(program, graph);
         for block in graph.blocks.iter().filter(|block| block.count > 0) {
             let taken = match block.exit {
                 Exit::Branch { taken, .. } => taken.count,
@@ -154,6 +161,11 @@ impl Stats {
             &mut self.calls,
             &mut self.indirect_calls,
         ]
+    }
+
+    pub fn times(mut self, share: f64) -> Stats {
+        self.fields().into_iter().for_each(|count| *count = (*count as f64 * share) as u64);
+        self
     }
 
     pub fn plus(mut self, mut other: Stats) -> Stats {

@@ -30,14 +30,10 @@ impl<'a> Assembler<'a> {
         self.lines.extend(micros.into_iter().map(assemble));
     }
 
-    /// A label for [`Self::bind`] to place.
+    /// A label here, unless [`Self::bind`] places it later.
     pub fn label(&mut self) -> Label {
         self.labels.push(self.lines.len());
         Label(self.labels.len() - 1)
-    }
-
-    pub fn here(&mut self) -> Label {
-        self.label()
     }
 
     pub fn bind(&mut self, label: Label) {
@@ -119,6 +115,12 @@ impl Frame {
             offset,
             size: Size::Word,
         })
+    }
+
+    pub fn saving_code(self, arch: &dyn Arch) -> Vec<u8> {
+        let mut asm = Assembler::new(arch);
+        asm.emit(self.save());
+        asm.finish()
     }
 
     pub fn restore(self) -> impl Iterator<Item = Micro> {

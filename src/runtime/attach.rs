@@ -99,12 +99,6 @@ impl Attach {
         }
     }
 
-    pub fn save(&self, arch: &dyn Arch) -> Vec<u8> {
-        let mut asm = Assembler::new(arch);
-        asm.emit(self.frame.save());
-        asm.finish()
-    }
-
     /// It runs where the ABI holds, at a function's entry or after a call, so the flags are dead.
     pub fn code(&self, arch: &dyn Arch, occasion: Occasion) -> Vec<u8> {
         let machine = arch.machine();
@@ -196,7 +190,7 @@ impl Code<'_> {
         let [matched, end] = [(); 2].map(|()| self.asm.label());
         self.set(text, In(variable));
         self.set(name, State(state::VARIABLE));
-        let compare = self.asm.here();
+        let compare = self.asm.label();
         self.asm.emit([load_byte(expected, name), load_byte(actual, text)]);
         self.jump_if(expected, Equal, Number(0), matched);
         self.asm.emit([AddImmediate(name, 1), AddImmediate(text, 1)]);
@@ -222,7 +216,7 @@ impl Code<'_> {
             Add(cursor, variable),
             AddImmediate(cursor, 16),
         ]);
-        let next = self.asm.here();
+        let next = self.asm.label();
         self.asm.emit([load(variable, cursor, 0), AddImmediate(cursor, 8)]);
         self.jump_if(variable, Equal, Number(0), end);
         self.match_variable();
@@ -252,11 +246,11 @@ impl Code<'_> {
         let variable = self.args[0];
         self.set(self.first, State(state::FOLDER));
         self.set(variable, In(buffer));
-        let next = self.asm.here();
+        let next = self.asm.label();
         self.asm.emit([load_byte(byte, variable)]);
         self.jump_if(byte, Equal, Number(0), end);
         self.match_variable();
-        let skip = self.asm.here();
+        let skip = self.asm.label();
         self.asm.emit([load_byte(byte, variable), AddImmediate(variable, 1)]);
         self.jump_if(byte, NotEqual, Number(0), skip);
         self.asm.jump(next);
@@ -293,7 +287,7 @@ impl Code<'_> {
         let [source, end, byte, ..] = self.args;
         let stop = self.asm.label();
         self.set(source, text);
-        let next = self.asm.here();
+        let next = self.asm.label();
         self.jump_if(end, NotLess, State(limit), stop);
         self.asm.emit([load_byte(byte, source), store_byte(byte, end)]);
         self.jump_if(byte, Equal, Number(0), stop);
@@ -316,7 +310,7 @@ impl Code<'_> {
         self.open();
         self.jump_if(file, NotLess, Number(0), opened);
         self.set(cursor, State(state::PATH));
-        let next = self.asm.here();
+        let next = self.asm.label();
         self.asm.emit([AddImmediate(cursor, 1), load_byte(byte, cursor)]);
         self.jump_if(byte, Equal, Number(0), create);
         self.jump_if(byte, NotEqual, Number(b'/'.into()), next);
@@ -357,7 +351,7 @@ impl Code<'_> {
 
         self.asm.bind(write);
         self.set(written, Number(Header::SIZE as i32));
-        let more = self.asm.here();
+        let more = self.asm.label();
         let [_, source, len, ..] = self.args;
         self.asm.emit([Copy { to: source, from: self.at.header }, Add(source, written)]);
         self.asm.emit([load(len, self.at.header, Header::DESCRIPTION_END), Subtract(len, written)]);
@@ -375,7 +369,7 @@ impl Code<'_> {
     fn claim_slab(&mut self) {
         let (file, slab, claimed) = (self.first, self.second, self.asm.label());
         self.set(slab, Number(0));
-        let next = self.asm.here();
+        let next = self.asm.label();
         self.asm.emit([store(slab, self.at.state, state::LOCK_START)]);
         let result = self.call(Syscall::Fcntl, &[In(file), Number(F_OFD_SETLK), State(state::LOCK.into())]);
         self.jump_if(result, Equal, Number(0), claimed);

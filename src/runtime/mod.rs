@@ -1,27 +1,28 @@
-//! What an instrumented program carries besides its counters' code: the description of those counters, and
-//! the code that puts them in a file. It uses no C library, only system calls.
+//! What a program carries besides its own code. An instrumented one has the description of its counters, and the
+//! code that puts them in a file. None of it uses a C library, only system calls.
 
 mod assembler;
 mod attach;
+mod hook;
+mod hugify;
 mod trace;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use object::elf;
-
 pub use assembler::Frame;
+pub use hook::Hook;
+pub use hugify::Hugify;
 
+use crate::arch::Registers;
 use crate::arch::micro::Micro;
-use crate::arch::{DataRelocation, Registers, Transfer};
-use crate::elf::{Access, Image, Plan, Writer};
-use crate::layout::{Addresses, Body, Content, Item, Layout, RuntimeAddresses, Target};
+use crate::elf::{Access, Plan, Writer};
+use crate::layout::{Addresses, Body, Layout, RuntimeAddresses};
 use crate::lift::{Inserted, Liveness, NewCode, Place};
-use crate::profile::counts::{self, Description, Geometry, Ledger};
+use crate::profile::counts::{self, Geometry, Ledger};
 use crate::profile::names::Names;
 use crate::program::{EntryId, Program};
-use crate::unwind::Unwind;
 use crate::{Error, Options, Result};
 use attach::{Attach, Occasion};
 use trace::Trace;
@@ -52,13 +53,6 @@ pub struct Runtime<'a> {
     dead_at_entry: Vec<OnceLock<Registers>>,
 }
 
-/// The first code of this file that runs, which the runtime goes before.
-struct Hook {
-    target: u64,
-    /// The words that name it. With none, it is the entry point.
-    slots: Vec<u64>,
-}
-
 /// The runtime once all functions have their counters.
 pub struct Instrumented<'r> {
     runtime: &'r Runtime<'r>,
@@ -78,18 +72,22 @@ impl<'a> Runtime<'a> {
                 folder.display()
             )));
         }
-        let hook = Hook::find(program)?;
+        let hook = Hook::find(program)?.ok_or_else(|| {
+            Error::Declined(
+                "the library has no constructor from which to start counting; give it an empty one".into(),
+            )
+        })?;
         let (trace, attach) = (Trace::new(arch), Attach::new(arch));
         let code_size: u64 =
             image.loaded_sections().filter(|section| section.is_code()).map(|section| section.size).sum();
         let table_bits = (code_size / 32).next_power_of_two().ilog2().clamp(14, 19) as u8;
         let snippets = vec![
-            trace.save(arch),
+            trace.frame.saving_code(arch),
             trace.record(arch, table_bits, options.instrument_atomic),
-            attach.save(arch),
+            attach.frame.saving_code(arch),
             attach.code(
                 arch,
-                if hook.slots.is_empty() { Occasion::ProgramStart } else { Occasion::LibraryStart },
+                if hook.is_entry_point() { Occasion::ProgramStart } else { Occasion::LibraryStart },
             ),
             attach.code(arch, Occasion::AfterFork),
         ];
@@ -165,67 +163,9 @@ impl<'a> Runtime<'a> {
         }
         addresses.snippets.clone_from(&self.snippets);
 
-        let old = self.hook.target;
-        let mark = Item::new(0, Content::Literal(program.arch.landing_mark(program.image.bytes_from(old))));
-        let target = program.entry_at(old).map_or(Target::Fixed(old), |entry| Target::Entry(entry.id));
-        let jump = Content::Transfer {
-            transfer: Transfer::Jump,
-            target,
-            scratch: Liveness::scratch_for_function(program, old),
-        };
-        let attach = self
-            .attach(0, Snippet::AttachAtStart)
-            .into_iter()
-            .map(|inserted| Item::inserted(&inserted, None));
-        let start = addresses.add_entry(0);
-        let unwind = Unwind::frameless(program.frames).filter(|_| !self.hook.slots.is_empty());
-        let mut body = Body { name: "__hotlink_start", alignment: 16, unwind, ..Body::default() };
-        let label = body.label_next(false);
-        body.entries.push((start, label));
-        body.hot.items.extend([mark].into_iter().chain(attach).chain([Item::new(0, jump)]));
-        body.start_sizes(program);
-        bodies.push(body);
+        let start = self.hook.add_start(program, &self.attach(0, Snippet::AttachAtStart), bodies, addresses);
         Instrumented { runtime: self, ledgers, start }
     }
-}
-
-impl Hook {
-    fn find(program: &Program) -> Result<Hook> {
-        let image = program.image;
-        if is_executable(image) {
-            return Ok(Hook { target: image.entry_point(), slots: Vec::new() });
-        }
-        let is_constructor =
-            |site: u64| image.section_at(site).is_some_and(|section| section.kind == elf::SHT_INIT_ARRAY);
-        let rebased = image.dynamic_relocations()?.into_iter().filter(|(relocation, _)| {
-            is_constructor(relocation.site)
-                && program.arch.data_relocation(relocation.kind) == DataRelocation::Rebased
-        });
-        let in_rela = rebased.map(|(relocation, addend)| Hook {
-            target: relocation.target(),
-            slots: vec![relocation.site, addend],
-        });
-        let in_word = |slot| Some(Hook { target: image.integer_at(slot, 8, false)?, slots: vec![slot] });
-        let first = in_rela
-            .chain(image.relr_sites().filter(|&site| is_constructor(site)).filter_map(in_word))
-            .min_by_key(|hook| hook.slots[0]);
-        let init = || in_word(image.dynamic_entries().find(|entry| entry.1 == elf::DT_INIT)?.0);
-        first.or_else(init).ok_or_else(|| {
-            Error::Declined(
-                "the library has no constructor from which to start counting; give it an empty one".into(),
-            )
-        })
-    }
-}
-
-fn is_executable(image: &Image) -> bool {
-    let has_tag = |wanted, bits: u64| {
-        image.dynamic_entries().any(|(_, tag, value)| tag == wanted && value & bits == bits)
-    };
-    let has_interpreter = image.segments.iter().any(|segment| segment.kind == elf::PT_INTERP);
-    !image.is_position_independent()
-        || has_tag(elf::DT_FLAGS_1, elf::DF_1_PIE.0)
-        || (has_interpreter && !has_tag(elf::DT_SONAME, 0))
 }
 
 impl Instrumented<'_> {
@@ -235,9 +175,8 @@ impl Instrumented<'_> {
         let counters = self.ledgers.iter().map(|ledger| u64::from(ledger.counters)).sum();
         let geometry = Geometry::new(runtime.table_bits, counters, plan.page_size);
         let landings = self.landings(program, layout);
-        let description =
-            Description::new(program.image, &runtime.names, landings, &std::mem::take(&mut self.ledgers));
-        let (id, head) = counts::head(description, &geometry);
+        let ledgers = std::mem::take(&mut self.ledgers);
+        let (id, head) = counts::head(program.image, &runtime.names, landings, ledgers, &geometry);
         let own_name = format!("{id:016x}.{}", counts::EXTENSION);
         let state = attach::initial_state(
             runtime.folder.as_os_str().as_bytes(),
@@ -245,10 +184,11 @@ impl Instrumented<'_> {
         );
 
         let header = writer.append(Access::Read, ".hotlink.description", 8, head);
-        let slab = writer.append(Access::Write, ".hotlink.counters", 8, vec![0; geometry.slab_size as usize]);
+        let slab = writer.append_zeros(Access::Write, ".hotlink.counters", 8, geometry.slab_size);
         let state = writer.append(Access::Write, ".hotlink.state", 8, state);
         let (image_start, counters) = (runtime.image_start, slab + geometry.table_size);
-        layout.addresses.runtime = Some(RuntimeAddresses { image_start, header, slab, counters, state });
+        layout.addresses.runtime =
+            RuntimeAddresses { image_start, header, slab, counters, state, hot_pages: 0..0 };
     }
 
     /// Where an indirect transfer can land in the new code, and the input address that this stands for.
@@ -266,10 +206,6 @@ impl Instrumented<'_> {
 
     /// Puts the start-up code before the file's own.
     pub fn hook(&self, layout: &Layout, writer: &mut Writer) {
-        let start = layout.addresses.entry(self.start);
-        match &self.runtime.hook.slots[..] {
-            [] => writer.entry_point = start,
-            slots => slots.iter().for_each(|&slot| writer.patch(slot, &start.to_le_bytes())),
-        }
+        self.runtime.hook.set(layout.addresses.entry(self.start), writer);
     }
 }

@@ -34,12 +34,6 @@ impl Trace {
         Trace { frame: Frame::new(arch, saved), target, table, image_start, site }
     }
 
-    pub fn save(&self, arch: &dyn Arch) -> Vec<u8> {
-        let mut asm = Assembler::new(arch);
-        asm.emit(self.frame.save());
-        asm.finish()
-    }
-
     /// Counts the pair in a table of `1 << bits` slots, and restores the registers.
     pub fn record(&self, arch: &dyn Arch, bits: u8, is_atomic: bool) -> Vec<u8> {
         let &Trace { target: key, table: slot, image_start: start, site, .. } = self;
@@ -63,7 +57,7 @@ impl Trace {
         // No key is 0, and none is below 2^32; so a small count of probes also serves to tell an empty slot.
         let (probes, stored) = (hash, site);
         asm.emit([Constant(probes, PROBES as i32)]);
-        let (probe, next) = (asm.here(), asm.label());
+        let (probe, next) = (asm.label(), asm.label());
         asm.emit([Load { to: stored, base: slot, offset: 0, size: Word }]);
         asm.jump_if(stored, Equal, key, found);
         asm.jump_if(stored, NotLess, probes, next);

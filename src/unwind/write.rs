@@ -49,7 +49,7 @@ impl<'p> Tables<'p> {
         Tables { kept: program.frames.fdes.par_iter().filter(is_current).collect(), new: new.collect() }
     }
 
-    pub fn write(&self, frames: &Frames, writer: &mut Writer) {
+    pub fn write(self, frames: &Frames, writer: &mut Writer) {
         let (base, mut exceptions) = (writer.next_address(Access::Read, 4), Vec::new());
         let lsdas: Vec<u64> = self
             .new

@@ -42,15 +42,16 @@ pub fn relocated_sections(images: Both<&Image>) -> Vec<Both<Range<u64>>> {
     images.old.sections.iter().filter_map(relocated).collect()
 }
 
-pub fn counters(images: Both<&Image>) -> Option<Range<u64>> {
-    let is_writable = |load: &&Segment| load.kind == elf::PT_LOAD && load.flags & elf::PF_W.0 != 0;
-    let added = images
-        .new
-        .segments
-        .iter()
-        .filter(is_writable)
-        .find(|load| images.old.load_at(load.range.start).is_none());
-    added.map(|load| load.range.clone()).filter(|range| range.start >= 0x1000)
+/// What the start-up code and the probes name first: the counters, or else the start of the code on huge pages.
+pub fn runtime_data(images: Both<&Image>) -> Option<Range<u64>> {
+    const HUGE_PAGE: u64 = 2 << 20;
+    let is_added =
+        |load: &&Segment| load.kind == elf::PT_LOAD && images.old.load_at(load.range.start).is_none();
+    let added = || images.new.segments.iter().filter(is_added).filter(|load| load.range.start >= 0x1000);
+    let counters = added().find(|load| load.flags & elf::PF_W.0 != 0).map(|load| load.range.clone());
+    let huge =
+        added().find(|load| load.flags & elf::PF_X.0 != 0 && load.range.start.is_multiple_of(HUGE_PAGE));
+    counters.or(huge.map(|load| load.range.start..load.range.start + 1))
 }
 
 impl Subject<'_> {
@@ -151,7 +152,7 @@ pub(super) fn check(
     explained
         .extend(fields.pointers.iter().map(|&(address, size)| address..address.saturating_add(size.into())));
     explained.extend(fields.free);
-    explained.extend(fields.overwritten.into_iter().filter(|_| subject.counters.is_some()));
+    explained.extend(fields.overwritten.into_iter().filter(|_| subject.runtime_data.is_some()));
     explained.par_sort_unstable_by_key(|range| range.start);
     let objects = ranges.into_par_iter().map(|range| changed_objects(subject, range, &explained));
     Ok(Fault::first(objects.collect())?.concat())

@@ -84,8 +84,8 @@ struct Subject<'a> {
     units: Units<'a>,
     /// The sections that have a new address.
     relocated: Vec<Both<Range<u64>>>,
-    /// The writable segment that instrumentation adds.
-    counters: Option<Range<u64>>,
+    /// Absent if the output has no code of hotlink's own that runs at start-up.
+    runtime_data: Option<Range<u64>>,
     new_decoder: isa::NewDecoder,
 }
 
@@ -109,7 +109,7 @@ pub fn verify(before: &[u8], after: &[u8]) -> Result<Summary> {
         frames: Both { old: &old_frames, new: &new_frames },
         units: Units::find(&old, &old_frames),
         relocated: data::relocated_sections(images),
-        counters: data::counters(images),
+        runtime_data: data::runtime_data(images),
         new_decoder,
     };
     subject.check().map_err(|fault| Error::Rejected(fault.explain(&subject)))
@@ -156,7 +156,7 @@ impl Subject<'_> {
                 || matches!(kind, Some(elf::SHT_INIT_ARRAY | elf::SHT_RELA | elf::SHT_DYNAMIC))
         };
         for same in pointers.chunk_by(|one, other| one.value.old == other.value.old) {
-            let has_hook = self.counters.is_some() && same.iter().any(is_for_loader);
+            let has_hook = self.runtime_data.is_some() && same.iter().any(is_for_loader);
             if same.len() > 1 + usize::from(has_hook) {
                 return Err(Fault::at(same[0].value, "the function has two addresses").from(same[0].site));
             }
@@ -166,7 +166,7 @@ impl Subject<'_> {
 
     fn decode_new(&self, decoder: &mut dyn Decoder, address: u64) -> Insn {
         let insn = decoder.decode(self.images.new, address);
-        let (image, Some(counters)) = (self.images.new, &self.counters) else { return insn };
+        let (image, Some(counters)) = (self.images.new, &self.runtime_data) else { return insn };
         let probe = isa::probe::at(decoder, image, counters, &insn);
         probe.or_else(|| isa::probe::thunk_at(decoder, image, counters, &insn)).unwrap_or(insn)
     }

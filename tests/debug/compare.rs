@@ -79,7 +79,7 @@ fn errors(file: &Path) -> Result<HashMap<String, usize>> {
 }
 
 /// Each copied instruction's description and address.
-fn describe(file: &Path) -> Result<Vec<(String, u64)>> {
+pub fn describe(file: &Path) -> Result<Vec<(String, u64)>> {
     let listing = llvm("objdump").args(["-d", "--no-show-raw-insn"]).arg(file).succeed()?;
     let (not_copied, numbers) =
         (Regex::new(NOT_COPIED)?, Regex::new(r"<.*|(# |//).*|(, )?[#$]?-?0x[0-9a-f]+")?);

@@ -4,6 +4,7 @@ mod build;
 mod compare;
 mod containers;
 mod damage;
+mod duplicates;
 mod formats;
 mod gdb;
 #[path = "../support/mod.rs"]

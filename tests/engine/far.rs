@@ -67,7 +67,15 @@ fn thunks_are_shared_and_hot_calls_need_none() -> Result<()> {
     assert!(fs::metadata(shop.path("app"))?.len() > 300 << 20 && plain.0 != plain.1);
     assert_eq!(outputs(&["--instrument=prof", "--skip=^filler"])?, plain);
 
-    assert_eq!(outputs(&["--profile=prof", "--skip=^skipped", "--report=report.json"])?, plain);
+    assert_eq!(
+        outputs(&[
+            "--profile=prof",
+            "--skip=^skipped",
+            "--inline-small-functions=false",
+            "--report=report.json"
+        ])?,
+        plain
+    );
     let report = shop.report()?;
     let split = report["moved"].as_array().context("a list")?.iter().filter(|moved| !moved["cold"].is_null());
     assert_eq!(split.count(), STAGES);

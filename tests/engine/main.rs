@@ -6,6 +6,7 @@ mod support;
 mod far;
 mod instrumentation;
 mod output;
+mod passes;
 
 use std::path::{Path, PathBuf};
 

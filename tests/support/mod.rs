@@ -16,6 +16,10 @@ pub const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
 pub const ARCHES: [&str; 3] = ["x86_64", "aarch64", "riscv64"];
 pub const COMPILERS: [&str; 2] = ["gcc", "clang"];
 
+/// To follow `-Wl,--hotlink-shuffle=SEED`, which runs none of them by itself.
+pub const EVERY_PASS: &str = ",--hotlink-inline-small-functions,--hotlink-plt,--hotlink-tail-duplication,\
+    --hotlink-keep-nops=false,--hotlink-simplify-conditional-tail-calls";
+
 const INSTALLED_LLD: &str = "/usr/bin/ld.lld-22";
 
 pub static LINKER_DIR: LazyLock<String> = LazyLock::new(|| {

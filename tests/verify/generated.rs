@@ -87,7 +87,7 @@ fn check(arch: &'static str, seed: u64) -> Result<bool> {
         return Ok(false);
     };
 
-    let shuffles = [1, 2].map(|seed| format!("shuffle={seed}"));
+    let shuffles = ["shuffle=1".into(), format!("shuffle=2{}", support::EVERY_PASS)];
     for option in shuffles.into_iter().chain(["instrument=profile".into(), "profile=profile".into()]) {
         let option = format!("-Wl,--hotlink-verify,--hotlink-report=report.json,--hotlink-{option}");
         let printed = program.run(&program.link("rewritten", host.hosted(), &[&option])?)?;

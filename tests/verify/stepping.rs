@@ -9,7 +9,7 @@ use object::{Object, ObjectSymbol};
 use crate::generated::Program;
 use crate::generator::{self, GAPS, REACHES};
 use crate::listing::Listing;
-use crate::support::{Host, PROJECT, Run};
+use crate::support::{EVERY_PASS, Host, PROJECT, Run};
 
 /// What the program prints, and how many instructions it stopped at.
 fn step(program: &Program, file: &Path) -> Result<(String, usize)> {
@@ -31,7 +31,7 @@ fn check(arch: &'static str, flags: &str) -> Result<()> {
     program.driver().arg("-c").arg(format!("{PROJECT}/tests/verify/stepper.cpp")).finish()?;
     let (expected, plain_steps) = step(&program, &program.link("plain", Host::Lld.plain(), &["stepper.o"])?)?;
     ensure!(plain_steps > 1000, "the program runs only {plain_steps} different instructions");
-    for option in ["shuffle=1", "shuffle=2", "instrument=profile"] {
+    for option in ["shuffle=1", &format!("shuffle=2{EVERY_PASS}"), "instrument=profile"] {
         let options = format!("-Wl,--hotlink-{option},--hotlink-skip=^main$");
         let file = program.link("shuffled", Host::Lld.hosted(), &["stepper.o", &options])?;
         let bytes = fs::read(&file)?;

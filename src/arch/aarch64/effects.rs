@@ -3,7 +3,7 @@
 //! The classes that compilers use for integer code are decoded. For the rest, any field that can name an
 //! integer register is taken to be read.
 
-use super::{LR, PACIASP, SP};
+use super::{BR, LR, PACIASP, SP};
 use crate::arch::{Effects, Memory, Op, Register, Registers, Width, field};
 
 struct Fields {
@@ -36,12 +36,37 @@ pub(super) fn of(word: u32) -> Effects {
             Effects::new(Op::Other, set([d, n, m]) | Registers(0xff00), Registers::NONE).clobbering(set([d]))
         }
     };
-    Effects { writes: effects.writes - set([SP]), ..effects }
+    let zero = if fields.may_name_stack_pointer() { Registers::NONE } else { set([SP]) };
+    Effects {
+        reads: effects.reads - zero,
+        writes: effects.writes - set([SP]),
+        clobbers: effects.clobbers - zero,
+        ..effects
+    }
 }
 
 impl Fields {
     fn bit(&self, index: u32) -> bool {
         field(self.word, index, 1) == 1
+    }
+
+    /// Elsewhere, number 31 is the zero register.
+    fn may_name_stack_pointer(&self) -> bool {
+        let Fields { word, d, n, .. } = *self;
+        match field(word, 25, 4) {
+            0b1000 | 0b1001 => match field(word, 23, 3) {
+                2 | 3 => n == SP || (d == SP && !self.bit(29)),
+                4 => d == SP && field(word, 29, 2) != 3,
+                _ => false,
+            },
+            // Branches name no stack pointer; system instructions may.
+            0b1010 | 0b1011 => word >> 24 == 0xd5 || word >> 24 == 0xd7,
+            0b0100 | 0b0110 | 0b1100 | 0b1110 => n == SP || word >> 24 == 0xd9,
+            // Additions of an extended register, and the operations on pointer tags and signatures.
+            0b0101 | 0b1101 => word & 0x1f20_0000 == 0x0b20_0000 || field(word, 21, 8) == 0b1101_0110,
+            0b0111 | 0b1111 => false,
+            _ => true,
+        }
     }
 
     fn writing(&self, op: Op, reads: Registers) -> Effects {
@@ -97,6 +122,9 @@ impl Fields {
             0x94..=0x97 => call(Registers::NONE),
             0x14..=0x17 | 0x54 => reading(Registers::NONE),
             0xd6 | 0xd7 if field(word, 21, 3) == 1 => call(set([n, d])),
+            0xd6 if word & !(31 << 5) == BR => {
+                Effects::new(Op::JumpTo(register(n)), set([n]), Registers::NONE)
+            }
             0xd6 | 0xd7 => Effects::new(Op::JumpTo(register(n)), set([n, d, LR]), Registers::NONE),
             // `svc`, with its arguments.
             0xd4 => Effects::new(Op::Fetch, Registers(0x1ff), Registers::NONE).clobbering(set([0])),

@@ -14,12 +14,14 @@ use std::ops::Range;
 use object::elf;
 
 use super::{
-    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand,
-    Registers, Site, Transfer,
+    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand, Register,
+    Registers, Site, Transfer, words,
 };
 use crate::elf::{Image, integer};
 
 const NOP: u32 = 0xd503_201f;
+const RET: u32 = 0xd65f_03c0;
+const BR: u32 = 0xd61f_0000;
 const BTI: u32 = 0xd503_241f;
 const BTI_C: u32 = BTI | 1 << 6;
 const BTI_J: u32 = BTI | 2 << 6;
@@ -58,6 +60,9 @@ impl AArch64 {
             general_scratch: micro::GENERAL_SCRATCH,
             linkage_scratch: Registers::of(&[16, 17]),
             frame_registers: Registers::of(&[FP, SP]),
+            plain_call: Transfer::Call(Register(LR as u8)),
+            plain_returns: const { &[&RET.to_le_bytes()] },
+            call_registers: Registers::of(&[LR, SP]),
             dwarf_stack_pointer: gimli::AArch64::SP,
             dwarf_vendor: gimli::Vendor::AArch64,
             mapping_symbols: Some([b"$x", b"$d"]),
@@ -140,6 +145,16 @@ impl Arch for AArch64 {
         target: u64,
     ) -> Option<Bytes> {
         encode::relocate(word(&insn[insn.len() - 4..]), site, target)
+    }
+
+    fn call_instead(&self, jump: &[u8]) -> Option<Bytes> {
+        (word(jump) & !(31 << 5) == BR).then(|| words([word(jump) | 1 << 21]))
+    }
+
+    /// Cortex-A53 erratum 835769: a 64-bit multiply-accumulate can go wrong right after a load or a store.
+    fn needs_lead_in(&self, insn: &[u8]) -> bool {
+        let (word, accumulator) = (word(insn), super::field(word(insn), 10, 5));
+        word >> 24 == 0x9b && matches!(super::field(word, 21, 3), 0 | 1 | 5) && accumulator != SP
     }
 
     fn landing_mark(&self, code: &[u8]) -> &'static [u8] {

@@ -4,7 +4,7 @@ use super::decode::paired_jalr;
 use super::format::{
     self, AUIPC, B_OFFSET, BRANCH, CB_OFFSET, CJ_OFFSET, J_OFFSET, JAL, JALR, LUI, Scatter, Word,
 };
-use super::{RiscV, ZERO};
+use super::{RA, RiscV, ZERO};
 use crate::arch::{Bytes, Condition, Register, Site, Transfer, bytes, concat, fits, words};
 
 const C_J: u32 = 0xa001;
@@ -21,6 +21,15 @@ pub(super) fn transfer(insn: &[u8]) -> Transfer {
 
 pub(super) fn invert(condition: Condition) -> Condition {
     Condition(condition.0 ^ 1 << 12)
+}
+
+pub(super) fn call_instead(jump: &[u8]) -> Option<Bytes> {
+    let word = Word::read(jump);
+    // A jump through t0 returns from millicode.
+    (word.opcode() == JALR && word.rd() == ZERO && word.rs1() != 5).then(|| match *jump {
+        [low, high] => bytes(&[low, high | 0x10]),
+        _ => words([word.0 | RA << 7]),
+    })
 }
 
 /// An instruction of `len` bytes with the distance to `target` in it.

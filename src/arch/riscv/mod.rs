@@ -17,7 +17,7 @@ use object::LittleEndian as LE;
 use object::elf;
 
 use super::{
-    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand,
+    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand, Register,
     Registers, Site, Transfer,
 };
 use crate::elf::Image;
@@ -74,6 +74,9 @@ impl RiscV {
             general_scratch: micro::GENERAL_SCRATCH,
             linkage_scratch: Registers::of(&[T1]),
             frame_registers: Registers::of(&[SP, FP]),
+            plain_call: Transfer::Call(Register(RA as u8)),
+            plain_returns: &[&[0x82, 0x80], &[0x67, 0x80, 0, 0]],
+            call_registers: Registers::of(&[RA, SP]),
             dwarf_stack_pointer: gimli::RiscV::SP,
             dwarf_vendor: gimli::Vendor::Default,
             mapping_symbols: Some([b"$x", b"$d"]),
@@ -134,7 +137,7 @@ impl Arch for RiscV {
     }
 
     fn redirect(&self, insn: &[u8], address: u64, target: u64) -> Option<Bytes> {
-        let scratch = (insn.len() == 8).then(|| super::Register(Word::read(insn).rd() as u8));
+        let scratch = (insn.len() == 8).then(|| Register(Word::read(insn).rd() as u8));
         let site = Site { address, min_size: insn.len(), scratch };
         self.encode(self.transfer(insn), site, target).filter(|new| new.len() == insn.len())
     }
@@ -149,5 +152,9 @@ impl Arch for RiscV {
     ) -> Option<Bytes> {
         let origin = if operand.anchor == 0 { 0 } else { anchor };
         encode::relocate(Word::read(insn), target.wrapping_sub(origin) as i64)
+    }
+
+    fn call_instead(&self, jump: &[u8]) -> Option<Bytes> {
+        encode::call_instead(jump)
     }
 }

@@ -7,6 +7,7 @@ use iced_x86::{
 };
 use object::elf;
 
+use super::lengths::Lengths;
 use crate::arch::{Code, Flaw, Flow, Insn, Operand, Usage};
 use crate::elf::{Image, Relocation, integer};
 
@@ -40,16 +41,31 @@ pub(super) fn classify(instruction: &Instruction) -> Insn {
     }
 }
 
-pub(super) fn decode(image: &Image, range: Range<u64>, code: &mut Code) {
-    let bytes = image.bytes_in(range.clone());
+pub(super) fn decode(lengths: &Lengths, image: &Image, range: Range<u64>, code: &mut Code) {
+    let (bytes, ahead) = (image.bytes_in(range.clone()), image.bytes_from(range.start));
     let mut decoder = decoder(bytes, range.start);
     let mut relocations = image.relocations_in(range.clone()).peekable();
     let mut instruction = Instruction::default();
     let mut follows_tls = false;
-    while decoder.can_decode() {
+    let mut address = range.start;
+    while address < range.end {
+        let offset = (address - range.start) as usize;
+        let next_site = relocations.peek().map_or(range.end, |relocation| relocation.site);
+        // The table looks past a short instruction, so it is given what follows in the section.
+        let known = lengths.get(&ahead[offset..], address).filter(|insn| insn.end() <= next_site);
+        if let Some(insn) = known {
+            code.insns.push(insn);
+            address = insn.end();
+            continue;
+        }
+
+        decoder.set_position(offset).expect("the offset is in the range");
+        decoder.set_ip(address);
         decoder.decode_out(&mut instruction);
         let insn = classify(&instruction);
+        lengths.learn(&ahead[offset..], &instruction, insn);
         code.insns.push(insn);
+        address = insn.end();
         if instruction.is_invalid() {
             code.flag(Flaw::Undecodable);
         } else if instruction.mnemonic() == Mnemonic::Xbegin {

@@ -72,6 +72,15 @@ pub(super) fn redirect(insn: &[u8], address: u64, target: u64) -> Option<Bytes> 
     relative(opcode, 4, Site::at(address), target).filter(|_| is_long)
 }
 
+pub(super) fn call_instead(jump: &[u8]) -> Option<Bytes> {
+    // The two differ in the ModRM byte's opcode extension, which is 4 or 2.
+    const DIFFERENCE: u8 = (4 ^ 2) << 3;
+    decoder(jump, 0).decode().is_jmp_near_indirect().then_some(())?;
+    let mut call = bytes(jump);
+    call[jump.iter().position(|&byte| byte == 0xff)? + 1] ^= DIFFERENCE;
+    Some(call)
+}
+
 pub(super) fn relocate(insn: &[u8], operand: &Operand, address: u64, target: u64) -> Option<Bytes> {
     let (start, size) = (usize::from(operand.field.0), usize::from(operand.field.1));
     let origin = if operand.anchor == 0 { 0 } else { address + insn.len() as u64 };

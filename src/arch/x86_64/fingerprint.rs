@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use iced_x86::{Code as Opcode, OpKind};
+use iced_x86::{Code as Opcode, Instruction, OpKind};
 
 use super::decode;
 use crate::arch::{Fingerprint, Insn};
@@ -42,8 +42,7 @@ fn llvm_mnemonic(opcode: Opcode) -> String {
     }
 }
 
-pub(super) fn of(bytes: &[u8], address: u64) -> (Insn, Fingerprint) {
-    let instruction = decode::decoder(bytes, address).decode();
+pub(super) fn of(instruction: &Instruction) -> (Insn, Fingerprint) {
     let plain =
         |value: u64| if (value as i32).unsigned_abs() as u64 <= LARGEST_PLAIN_CONSTANT { value } else { 0 };
     let operand = |index| match instruction.op_kind(index) {
@@ -53,5 +52,5 @@ pub(super) fn of(bytes: &[u8], address: u64) -> (Insn, Fingerprint) {
     };
     let bits = (0..instruction.op_count())
         .fold(instruction.mnemonic() as u64, |bits, index| bits.rotate_left(16) ^ operand(index));
-    (decode::classify(&instruction), Fingerprint { mnemonic: &MNEMONICS[instruction.code() as usize], bits })
+    (decode::classify(instruction), Fingerprint { mnemonic: &MNEMONICS[instruction.code() as usize], bits })
 }

@@ -6,6 +6,7 @@ mod decode;
 mod effects;
 mod encode;
 mod fingerprint;
+mod lengths;
 mod micro;
 
 use std::ops::Range;
@@ -14,7 +15,7 @@ use iced_x86::InstructionInfoFactory;
 use object::elf;
 
 use super::{
-    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand,
+    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand, Register,
     Registers, Site, Transfer,
 };
 use crate::elf::Image;
@@ -29,7 +30,10 @@ const RBP: u32 = 5;
 const CARRY: u32 = 16;
 const OTHER_FLAGS: u32 = 17;
 
-pub struct X86_64;
+#[derive(Default)]
+pub struct X86_64 {
+    lengths: lengths::Lengths,
+}
 
 static FACTS: Facts = Facts {
     instruction_alignment: 1,
@@ -53,6 +57,9 @@ static FACTS: Facts = Facts {
     general_scratch: Registers::of(&[RAX, 1, RDX, 6, 7, 8, 9, 10, 11]),
     linkage_scratch: Registers::NONE,
     frame_registers: Registers::of(&[RSP, RBP]),
+    plain_call: Transfer::Call(Register(0)),
+    plain_returns: &[&[0xc3], &[0xf3, 0xc3]],
+    call_registers: Registers::of(&[RSP]),
     dwarf_stack_pointer: gimli::X86_64::RSP,
     dwarf_vendor: gimli::Vendor::Default,
     mapping_symbols: None,
@@ -66,7 +73,7 @@ impl Arch for X86_64 {
     }
 
     fn decode(&self, image: &Image, range: Range<u64>, code: &mut Code) {
-        decode::decode(image, range, code);
+        decode::decode(&self.lengths, image, range, code);
     }
 
     fn describe(&self, bytes: &[u8], address: u64) -> (Insn, Effects) {
@@ -89,7 +96,13 @@ impl Arch for X86_64 {
     }
 
     fn fingerprint(&self, bytes: &[u8], address: u64) -> (Insn, Fingerprint) {
-        fingerprint::of(bytes, address)
+        fingerprint::of(&decode::decoder(bytes, address).decode())
+    }
+
+    fn fingerprints(&self, bytes: &[u8], address: u64) -> (Vec<Insn>, Vec<Fingerprint>) {
+        let mut all = (Vec::with_capacity(bytes.len() / 3), Vec::with_capacity(bytes.len() / 3));
+        all.extend(decode::decoder(bytes, address).iter().map(|instruction| fingerprint::of(&instruction)));
+        all
     }
 
     fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation {
@@ -136,6 +149,10 @@ impl Arch for X86_64 {
         target: u64,
     ) -> Option<Bytes> {
         encode::relocate(insn, operand, site.address, target)
+    }
+
+    fn call_instead(&self, jump: &[u8]) -> Option<Bytes> {
+        encode::call_instead(jump)
     }
 
     fn landing_mark(&self, code: &[u8]) -> &'static [u8] {

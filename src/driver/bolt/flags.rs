@@ -14,12 +14,13 @@ pub const HONOURED: &str = "\
     o= w= data= data2= b= p= perfdata= nl ba basic-events aggregate-only profile-format= \
     instrument instrumentation-file= instrumentation-file-append-pid conservative-instrumentation \
     reorder-blocks= reorder-functions= split-functions split-eh skip-funcs= skip-funcs-file= \
-    align-functions-max-bytes= enable-bat remove-symtab dyno-stats thread-count= no-threads";
+    align-blocks hugify inline-small-functions inline-all no-inline keep-nops plt= tail-duplication= \
+    simplify-conditional-tail-calls align-functions-max-bytes= enable-bat remove-symtab dyno-stats thread-count= no-threads";
 
 /// Flags that ask for what hotlink does anyway, or that only concern BOLT's own workings.
 pub const NEEDLESS: &str = "\
     v= relocs lite strict relax-exp relax-plt compact-code-model split-all-cold update-debug-sections \
-    infer-stale-profile infer-fall-throughs use-gnu-stack use-old-text no-huge-pages bolt-info keep-nops \
+    infer-stale-profile infer-fall-throughs use-gnu-stack use-old-text no-huge-pages bolt-info \
     eliminate-unreachable shorten-instructions reorder-functions-use-hot-size use-edge-counts assume-abi \
     update-branch-protection profile-ignore-hash profile-use-dfs pa ignore-build-id \
     instrument-calls instrument-hot-only instrumentation-binpath= instrumentation-sleep-time= \
@@ -29,7 +30,7 @@ pub const NEEDLESS: &str = "\
 
 /// Flags that tune a pass or a printout that hotlink does not have. The output is right without them.
 pub const TUNING: &str = "\
-    align-blocks align-blocks-min-size= align-blocks-threshold= align-functions= hugify \
+    align-blocks-min-size= align-blocks-threshold= align-functions= \
     align-macro-fusion= align-text= block-alignment= preserve-blocks-alignment use-compact-aligner \
     cg-from-perf-data cg-use-split-hot-size cold-threshold= execution-count-threshold= function-order= \
     lite-threshold-count= lite-threshold-pct= min-branch-clusters group-stubs hot-text hot-data \
@@ -38,10 +39,10 @@ pub const TUNING: &str = "\
     frame-opt= frame-opt-rm-stores shrink-wrapping-threshold= reg-reassign use-aggr-reg-reassign \
     icf icp= icp-eliminate-loads icp-inline indirect-call-promotion= indirect-call-promotion-topn= \
     indirect-call-promotion-calls-topn= indirect-call-promotion-jump-tables-topn= \
-    indirect-call-promotion-use-mispredicts inline-all inline-ap inline-memcpy inline-small-functions \
-    inline-small-functions-bytes= no-inline jump-tables= jt-footprint-reduction peepholes= plt= \
-    reorder-data= reorder-data-algo= sctc-mode= simplify-conditional-tail-calls simplify-rodata-loads \
-    strip-rep-ret tail-duplication= x86-strip-redundant-address-size trap-old-code \
+    indirect-call-promotion-use-mispredicts inline-ap inline-memcpy \
+    inline-small-functions-bytes= jump-tables= jt-footprint-reduction peepholes= \
+    reorder-data= reorder-data-algo= sctc-mode= simplify-rodata-loads \
+    strip-rep-ret x86-strip-redundant-address-size trap-old-code \
     dyno-stats-all print-cache-metrics print-profile-stats report-stale time-opts time-rewrite";
 
 pub fn names(list: &'static str) -> impl Iterator<Item = &'static str> {

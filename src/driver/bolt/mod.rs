@@ -13,6 +13,7 @@ use regex::bytes::Regex;
 use self::flags::{Flags, HONOURED, NEEDLESS, TUNING};
 pub use self::profiles::merge_fdata;
 use super::{files, note, rewrite};
+use crate::options::Passes;
 use crate::{BlockOrder, FunctionOrder, Options};
 
 const PROFILE_FLAGS: [&str; 5] = ["data", "data2", "b", "p", "perfdata"];
@@ -80,6 +81,18 @@ fn options(flags: &Flags, input: &Path) -> Result<Options> {
     };
     options.split_functions = flags.is_on("split-functions");
     options.split_eh = flags.is_on("split-eh");
+    options.hugify = flags.is_on("hugify");
+    let inlines =
+        (flags.is_on("inline-small-functions") || flags.is_on("inline-all")) && !flags.is_on("no-inline");
+    const TAIL_CALLS: &str = "simplify-conditional-tail-calls";
+    options.passes = Passes {
+        inline_small_functions: Some(inlines),
+        plt: Some(flags.is_on("plt")),
+        tail_duplication: Some(flags.is_on("tail-duplication")),
+        simplify_conditional_tail_calls: flags.last(TAIL_CALLS).map(|_| flags.is_on(TAIL_CALLS)),
+        align_blocks: Some(flags.is_on("align-blocks")),
+        keep_nops: Some(flags.is_on("keep-nops")),
+    };
     options.bat = flags.is_on("enable-bat");
     if let Some(bytes) = flags.text("align-functions-max-bytes") {
         options.align_functions_max_bytes = bytes.parse().context("-align-functions-max-bytes")?;

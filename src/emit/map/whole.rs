@@ -30,6 +30,8 @@ pub enum Role {
     Original,
     /// New code in a body. `old` is the one address whose state it has.
     Inserted,
+    /// A second copy of the instruction that starts at `old`.
+    Duplicate,
     /// New code at an old entry.
     Stub,
 }
@@ -69,7 +71,8 @@ impl Pieces {
                 _ if span.old.is_empty() => {
                     // The jump that replaces a fall into the next function still belongs to this one.
                     let origin = span.old.start - u64::from(!function.contains(span.old.start));
-                    new.push(Piece { old: origin..origin + 1, new: span.new, role: Role::Inserted });
+                    let role = if span.is_duplicate { Role::Duplicate } else { Role::Inserted };
+                    new.push(Piece { old: origin..origin + 1, new: span.new, role });
                 }
                 Some(last)
                     if keeps_size && (last.old.end, last.new.end) == (span.old.start, span.new.start) =>

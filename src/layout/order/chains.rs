@@ -81,6 +81,13 @@ struct Link {
     weighed_at: u32,
 }
 
+impl Link {
+    /// Its merge, unless it has been weighed since.
+    fn queued_at(&self, time: u32) -> Option<Merge> {
+        self.best.filter(|_| self.weighed_at == time)
+    }
+}
+
 pub struct Chains<'a> {
     pub nodes: &'a [Node],
     pub edges: &'a [Edge],
@@ -151,14 +158,18 @@ impl<'a> Chains<'a> {
             for link in changed_links {
                 self.weigh(link, objective);
             }
+            // Most entries are soon overtaken, and one sweep is cheaper than popping each.
+            if self.queue.len() > 2 * self.links.len() {
+                self.queue
+                    .retain(|&(_, Reverse(link), at)| self.links[link as usize].queued_at(at).is_some());
+            }
         }
         self.chains.into_iter().map(|chain| chain.nodes).filter(|nodes| !nodes.is_empty()).collect()
     }
 
     /// The merge that a queue entry stands for, unless the entry has been overtaken.
     fn confirm(&mut self, index: u32, queued_at: u32, objective: &impl Objective) -> Option<Merge> {
-        let link = &self.links[index as usize];
-        let queued = link.best.filter(|_| link.weighed_at == queued_at)?;
+        let queued = self.links[index as usize].queued_at(queued_at)?;
         if [queued.host, queued.guest].iter().all(|&chain| self.chain(chain).changed_at <= queued_at) {
             return Some(queued);
         }

@@ -106,11 +106,13 @@ impl Dead {
     }
 
     /// Before each step of a block, and after the last.
-    pub fn within(&self, graph: &Graph, id: BlockId) -> impl Iterator<Item = Registers> + use<> {
-        let mut all = vec![self.after_steps[id.index()]];
-        self.of_steps(&graph[id]).rev().for_each(|passage| all.push(passage.apply(all[all.len() - 1])));
-        let unwound = self.unwound[id.index()];
-        all.into_iter().rev().map(move |dead| dead & unwound)
+    pub fn within(&self, graph: &Graph, id: BlockId) -> Vec<Registers> {
+        let mut all = vec![self.after_steps[id.index()]; graph[id].steps.len() + 1];
+        for (index, passage) in (0..all.len() - 1).rev().zip(self.of_steps(&graph[id]).rev()) {
+            all[index] = passage.apply(all[index + 1]);
+        }
+        all.iter_mut().for_each(|dead| *dead = *dead & self.unwound[id.index()]);
+        all
     }
 
     /// Whether the instruction at an index overwrites some register.

@@ -5,6 +5,11 @@
 //! on an edge that never ran. So the tree here only holds edges that are a sum: the one way into a fork, and
 //! the one way out of a join. A sum is zero exactly when nothing ran, whatever was lost.
 
+use smallvec::{SmallVec, smallvec};
+
+/// Nodes or arcs. There are millions of these lists, and nearly all are short.
+type Numbers = SmallVec<[u32; 4]>;
+
 /// A node, or the world outside the function.
 pub type End = Option<u32>;
 
@@ -17,9 +22,9 @@ pub struct Arc {
 
 /// Arcs that run equally often, because each node between them has one way in and one way out.
 pub struct Chain {
-    pub arcs: Vec<u32>,
+    pub arcs: Numbers,
     /// The nodes that run as often.
-    pub nodes: Vec<u32>,
+    pub nodes: Numbers,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,14 +38,14 @@ pub struct Solution {
     /// By arc. `None` if it cannot be counted or is not wanted.
     pub sources: Vec<Option<Source>>,
     /// Each one's terms are counters or earlier sums.
-    pub sums: Vec<Vec<Source>>,
+    pub sums: Vec<SmallVec<[Source; 2]>>,
     pub counters: u32,
 }
 
 #[derive(Clone, Default)]
 struct Node {
-    ins: Vec<u32>,
-    outs: Vec<u32>,
+    ins: Numbers,
+    outs: Numbers,
 }
 
 struct Solver<'a> {
@@ -57,7 +62,7 @@ struct Solver<'a> {
 pub fn solve(node_count: usize, arcs: &[Arc], mut place: impl FnMut(&Chain, u32) -> bool) -> Solution {
     let mut solver = Solver::new(node_count, arcs);
     for node in 0..node_count as u32 {
-        solver.derive_from(vec![node]);
+        solver.derive_from(smallvec![node]);
     }
     // First what no sum can give, then whatever a cycle of sums leaves open.
     for takes_any in [false, true] {
@@ -89,7 +94,7 @@ impl<'a> Solver<'a> {
         // Chains with a start come first. What is left are rings.
         let heads = (0..arcs.len() as u32).filter(|&arc| passes(arcs[arc as usize].from).is_none());
         for head in heads.chain(0..arcs.len() as u32) {
-            let mut chain = Chain { arcs: Vec::new(), nodes: Vec::new() };
+            let mut chain = Chain { arcs: Numbers::new(), nodes: Numbers::new() };
             let mut next = Some(head);
             while let Some(arc) = next.filter(|&arc| chain_of[arc as usize] == u32::MAX) {
                 chain_of[arc as usize] = chains.len() as u32;
@@ -123,8 +128,8 @@ impl<'a> Solver<'a> {
     }
 
     /// Returns the nodes that this tells something about.
-    fn assign(&mut self, chain: u32, source: Source) -> Vec<u32> {
-        let mut touched = Vec::new();
+    fn assign(&mut self, chain: u32, source: Source) -> Numbers {
+        let mut touched = Numbers::new();
         for &arc in &self.chains[chain as usize].arcs {
             self.solution.sources[arc as usize] = Some(source);
             let Arc { from, to, .. } = self.arcs[arc as usize];
@@ -138,7 +143,7 @@ impl<'a> Solver<'a> {
         touched
     }
 
-    fn derive_from(&mut self, mut pending: Vec<u32>) {
+    fn derive_from(&mut self, mut pending: Numbers) {
         while let Some(index) = pending.pop() {
             let node = &self.nodes[index as usize];
             let (open, terms) = match (self.unknown[index as usize], &node.ins[..], &node.outs[..]) {
@@ -221,7 +226,7 @@ mod tests {
         ];
         let mut nodes = Vec::new();
         solve(4, &ends.map(|(from, to)| Arc { from, to, is_wanted: true }), |chain, _| {
-            nodes.push(chain.nodes.clone());
+            nodes.push(chain.nodes.to_vec());
             true
         });
         assert_eq!(nodes, [[1], [2]]);

@@ -75,7 +75,8 @@ pub fn instrument(
     insertions.sort_by_key(|&(block, position, _)| (block, position));
     for group in insertions.chunk_by(|a, b| a.0 == b.0) {
         let steps = &mut graph[group[0].0].steps;
-        let mut old = std::mem::take(steps).into_iter().enumerate().peekable();
+        let len = steps.len() + group.iter().map(|(.., code)| code.len()).sum::<usize>();
+        let mut old = std::mem::replace(steps, Vec::with_capacity(len)).into_iter().enumerate().peekable();
         for (_, position, code) in group {
             steps.extend(
                 std::iter::from_fn(|| old.next_if(|(index, _)| index < position)).map(|(_, step)| step),
@@ -138,7 +139,7 @@ impl Instrumenter<'_> {
         let stretches = || chain.nodes.iter().map(|&node| &model.stretches[node as usize]);
         for id in stretches().map(|stretch| stretch.block) {
             if self.dead_within[id.index()].is_empty() {
-                self.dead_within[id.index()].extend(self.dead.within(self.graph, id));
+                self.dead_within[id.index()] = self.dead.within(self.graph, id);
             }
         }
         let places =

@@ -18,8 +18,7 @@ pub fn files_for(folder: &Path, program: Option<(&Image, &Names)>) -> Result<Vec
     paths.sort();
     let Some((image, names)) = program else { return Ok(paths) };
 
-    let codes: Vec<u64> =
-        paths.iter().map(|path| Ok(CountsFile::open(path)?.description.code)).collect::<Result<_>>()?;
+    let codes: Vec<u64> = paths.iter().map(|path| Ok(CountsFile::open(path)?.code)).collect::<Result<_>>()?;
     let mut chosen = code_hash(image);
     if !codes.contains(&chosen) {
         let (ours, mut best) = (names.stems(), LEAST_AGREEMENT);

@@ -9,6 +9,7 @@ mod read;
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
+use serde_bytes::Bytes;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 pub use folder::files_for;
@@ -49,13 +50,15 @@ pub struct Geometry {
 
 /// Addresses here and below are offsets from the image's lowest one.
 #[derive(Serialize, Deserialize)]
-pub struct Description {
+struct Description<'a> {
     /// A hash of the program's code before it was instrumented.
     code: u64,
     /// A compressed [`Index`].
-    index: Vec<u8>,
+    #[serde(borrow)]
+    index: &'a Bytes,
     /// How many counters a run of functions has, and those functions' compressed entries.
-    chunks: Vec<(u32, Vec<u8>)>,
+    #[serde(borrow)]
+    chunks: Vec<(u32, &'a Bytes)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -140,39 +143,47 @@ impl Ledger {
     }
 }
 
-impl Description {
-    /// `landings` pairs output addresses with input addresses.
-    pub fn new(image: &Image, names: &Names, landings: Vec<(u64, u64)>, ledgers: &[Ledger]) -> Description {
-        let start = image.lowest_address();
-        let offset = |address: u64| (address - start) as u32;
-        let index = || {
-            let routines = names.routines.iter().map(|routine| {
-                (
-                    offset(routine.range.start),
-                    (routine.range.end - routine.range.start) as u32,
-                    names.spell(routine),
-                )
-            });
-            let mut landings: Vec<_> =
-                landings.into_iter().map(|(new, old)| (offset(new), offset(old))).collect();
-            landings.sort_unstable();
-            compress(&Index { routines: routines.collect(), landings })
-        };
-        let chunk = |ledgers: &[Ledger]| {
-            let entries: Vec<(u32, &[u8])> =
-                ledgers.iter().map(|ledger| (ledger.counters, &ledger.account[..])).collect();
-            (entries.iter().map(|entry| entry.0).sum(), compress(&entries))
-        };
-        let (index, chunks) =
-            rayon::join(index, || ledgers.par_chunks(FUNCTIONS_PER_CHUNK).map(chunk).collect());
-        Description { code: code_hash(image), index, chunks }
-    }
+/// The ID and the head of a program's file. `landings` pairs output addresses with input addresses.
+pub fn head(
+    image: &Image,
+    names: &Names,
+    landings: Vec<(u64, u64)>,
+    ledgers: Vec<Ledger>,
+    geometry: &Geometry,
+) -> (u64, Vec<u8>) {
+    let start = image.lowest_address();
+    let offset = |address: u64| (address - start) as u32;
+    let index = || {
+        let routines = names.routines.iter().map(|routine| {
+            (
+                offset(routine.range.start),
+                (routine.range.end - routine.range.start) as u32,
+                names.spell(routine),
+            )
+        });
+        let mut landings: Vec<_> =
+            landings.into_iter().map(|(new, old)| (offset(new), offset(old))).collect();
+        landings.sort_unstable();
+        compress(&Index { routines: routines.collect(), landings })
+    };
+    let chunk = |ledgers: &[Ledger]| {
+        let entries: Vec<(u32, &Bytes)> =
+            ledgers.iter().map(|ledger| (ledger.counters, Bytes::new(&ledger.account))).collect();
+        (entries.iter().map(|entry| entry.0).sum(), compress(&entries))
+    };
+    let (index, chunks): (_, Vec<(u32, Vec<u8>)>) =
+        rayon::join(index, || ledgers.par_chunks(FUNCTIONS_PER_CHUNK).map(chunk).collect());
+    drop(ledgers);
+    let chunks = chunks.iter().map(|(counters, packed)| (*counters, Bytes::new(packed))).collect();
+    let description = Description { code: code_hash(image), index: Bytes::new(&index), chunks };
+    seal(
+        postcard::to_extend(&description, vec![0; Header::SIZE]).expect("plain data always encodes"),
+        geometry,
+    )
 }
 
-/// The ID and the head of a program's file.
-pub fn head(description: Description, geometry: &Geometry) -> (u64, Vec<u8>) {
-    let mut head =
-        postcard::to_extend(&description, vec![0; Header::SIZE]).expect("plain data always encodes");
+/// Fills in the header.
+fn seal(mut head: Vec<u8>, geometry: &Geometry) -> (u64, Vec<u8>) {
     let end = head.len() as u64;
     let words = [end, end.next_multiple_of(geometry.page_size), geometry.slab_size, geometry.table_size];
     let (start, rest) = head.split_at_mut(Header::DESCRIPTION_END.into());

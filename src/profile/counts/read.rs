@@ -6,8 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use foldhash::HashMap;
+use memmap2::{Mmap, MmapOptions};
 use rayon::prelude::*;
-use serde::de::DeserializeOwned;
 
 use super::{Account, Description, Header, Index, MAGIC, MOST_SLABS, Record, SLOT_SIZE, VERSION, id_of};
 use crate::elf::integer;
@@ -17,13 +17,16 @@ use crate::{Error, Result};
 
 /// No part of a description unpacks to more.
 const LARGEST_PART: u64 = 1 << 30;
+const COUNTERS_PER_READ: usize = 1 << 14;
 const DAMAGED: &str = "the profile is truncated or damaged";
 
 /// A file whose head has been checked.
 pub(super) struct CountsFile<'p> {
     path: &'p Path,
     file: File,
-    pub description: Description,
+    head: Mmap,
+    /// The hash of the code that was instrumented.
+    pub code: u64,
     slabs: std::iter::StepBy<std::ops::Range<u64>>,
     table_size: usize,
     counters: usize,
@@ -42,22 +45,22 @@ pub fn read(path: &Path) -> Result<Profile> {
     CountsFile::open(path)?.profile()
 }
 
-fn unpack<T: DeserializeOwned>(packed: &[u8]) -> Option<T> {
+fn description_in(head: &[u8]) -> Option<Description<'_>> {
+    postcard::from_bytes(&head[Header::SIZE..]).ok()
+}
+
+fn unpack(packed: &[u8]) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
     zstd::Decoder::with_buffer(packed).ok()?.take(LARGEST_PART).read_to_end(&mut bytes).ok()?;
-    postcard::from_bytes(&bytes).ok()
+    Some(bytes)
 }
 
 impl<'p> CountsFile<'p> {
     pub fn open(path: &'p Path) -> Result<Self> {
         let file = File::open(path).map_err(Error::io(path))?;
         let len = file.metadata().map_err(Error::io(path))?.len();
-        let bytes_to = |end: u64| {
-            let mut bytes = vec![0; end.min(len) as usize];
-            file.read_exact_at(&mut bytes, 0).map_err(Error::io(path))?;
-            if end <= len { Ok(bytes) } else { Err(fault(path, DAMAGED)) }
-        };
-        let header = bytes_to(Header::SIZE as u64)?;
+        let mut header = [0; Header::SIZE];
+        file.read_exact_at(&mut header, 0).map_err(|_| fault(path, DAMAGED))?;
         let word = |offset: u8| integer(&header[offset.into()..][..8], false);
         match header.strip_prefix(MAGIC).map(|rest| integer(&rest[..2], false)) {
             None => return Err(fault(path, "not a file that an instrumented program wrote")),
@@ -69,11 +72,12 @@ impl<'p> CountsFile<'p> {
             }
             Some(_) => {}
         }
-        let head = bytes_to(word(Header::DESCRIPTION_END).max(Header::SIZE as u64))?;
+        let end = Some(word(Header::DESCRIPTION_END)).filter(|end| (Header::SIZE as u64..=len).contains(end));
+        let end = end.ok_or_else(|| fault(path, DAMAGED))?;
+        // SAFETY: programs that are still running write only to the slabs, or write the same head again.
+        let head = unsafe { MmapOptions::new().len(end as usize).map(&file) }.map_err(Error::io(path))?;
         let is_intact = id_of(&head[Header::DESCRIPTION_END.into()..]) == word(Header::ID);
-        let description: Option<Description> =
-            is_intact.then(|| postcard::from_bytes(&head[Header::SIZE..]).ok()).flatten();
-        let description = description.ok_or_else(|| fault(path, DAMAGED))?;
+        let description = description_in(&head).filter(|_| is_intact).ok_or_else(|| fault(path, DAMAGED))?;
 
         let (first, slab_size, table_size) =
             (word(Header::FIRST_SLAB), word(Header::SLAB_SIZE), word(Header::TABLE_SIZE));
@@ -88,7 +92,8 @@ impl<'p> CountsFile<'p> {
         Ok(CountsFile {
             path,
             file,
-            description,
+            code: description.code,
+            head,
             slabs,
             table_size: table_size as usize,
             counters: counters as usize,
@@ -96,22 +101,27 @@ impl<'p> CountsFile<'p> {
     }
 
     pub fn index(&self) -> Result<Index> {
-        unpack(&self.description.index).ok_or_else(|| fault(self.path, DAMAGED))
+        let bytes = description_in(&self.head).and_then(|description| unpack(description.index));
+        bytes.and_then(|bytes| postcard::from_bytes(&bytes).ok()).ok_or_else(|| fault(self.path, DAMAGED))
     }
 
     /// The sums over all slabs: of the counters, and of the traced pairs by key.
     fn sum_slabs(&self) -> Result<(Vec<u64>, HashMap<u64, u64>)> {
         let (mut counters, mut pairs) = (vec![0u64; self.counters], HashMap::<u64, u64>::default());
-        let mut slab = vec![0; self.table_size + 8 * self.counters];
+        let (mut table, mut words) = (vec![0; self.table_size], vec![[0; 8]; COUNTERS_PER_READ]);
         for offset in self.slabs.clone() {
-            self.file.read_exact_at(&mut slab, offset).map_err(Error::io(self.path))?;
-            let (table, words) = slab.split_at(self.table_size);
+            self.file.read_exact_at(&mut table, offset).map_err(Error::io(self.path))?;
             for slot in table.chunks_exact(SLOT_SIZE as usize).filter(|slot| slot[..8] != [0; 8]) {
                 let count = pairs.entry(integer(&slot[..8], false)).or_default();
                 *count = count.saturating_add(integer(&slot[8..], false));
             }
-            for (sum, word) in counters.iter_mut().zip(words.as_chunks().0) {
-                *sum = sum.saturating_add(u64::from_le_bytes(*word));
+            let offsets = (offset + self.table_size as u64..).step_by(8 * COUNTERS_PER_READ);
+            for (sums, offset) in counters.chunks_mut(COUNTERS_PER_READ).zip(offsets) {
+                let words = &mut words[..sums.len()];
+                self.file.read_exact_at(words.as_flattened_mut(), offset).map_err(Error::io(self.path))?;
+                for (sum, word) in sums.iter_mut().zip(words) {
+                    *sum = sum.saturating_add(u64::from_le_bytes(*word));
+                }
             }
         }
         Ok((counters, pairs))
@@ -121,8 +131,8 @@ impl<'p> CountsFile<'p> {
         let (index, sums) = rayon::join(|| self.index(), || self.sum_slabs());
         let (index, (counters, pairs)) = (index?, sums?);
         let mut rest = &counters[..];
-        let chunks = self
-            .description
+        let description = description_in(&self.head).ok_or_else(|| fault(self.path, DAMAGED))?;
+        let chunks = description
             .chunks
             .iter()
             .filter_map(|(count, packed)| Some((rest.split_off(..*count as usize)?, packed)));
@@ -148,10 +158,10 @@ impl<'p> CountsFile<'p> {
 impl Counts {
     fn of_chunk(mut counters: &[u64], packed: &[u8]) -> Option<Counts> {
         let mut all = Counts::default();
-        for (count, account) in unpack::<Vec<(u32, Vec<u8>)>>(packed)? {
+        for (count, account) in postcard::from_bytes::<Vec<(u32, &[u8])>>(&unpack(packed)?).ok()? {
             let own = counters.split_off(..count as usize)?;
             if own.iter().any(|&count| count > 0) {
-                all.add(postcard::from_bytes(&account).ok()?, own.to_vec())?;
+                all.add(postcard::from_bytes(account).ok()?, own.to_vec())?;
             }
         }
         Some(all)

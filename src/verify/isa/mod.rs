@@ -14,6 +14,7 @@ use object::elf;
 
 pub use aarch64::dispatch::{Dispatch, History};
 
+use super::Both;
 use super::image::{Image, Relocation};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -123,6 +124,31 @@ pub trait Decoder {
     /// The tables of distances between labels that an indirect jump may go through, the likeliest first.
     fn dispatches(&mut self, _history: &History, _jump: &Insn) -> Vec<Vec<Dispatch>> {
         Vec::new()
+    }
+
+    /// Whether a return does nothing but go back to where a call came from.
+    fn undoes_call(&self, image: &Image, call: &Insn, back: &Insn) -> bool {
+        let text = text::Text::read(self.capstone(), image.memory(back.address), back.address);
+        let is_plain = |text: text::Text| {
+            text.last_number().is_none() && text.is_any(&["ret", "repz ret", "rep ret", "c.jr", "jr"])
+        };
+        text.is_some_and(is_plain) && back.reads & !call.writes == 0
+    }
+
+    /// Whether an indirect call goes where an indirect jump does, given that their operands agree.
+    fn is_call_for(&self, images: Both<&Image>, jump: &Insn, call: &Insn) -> bool {
+        const PAIRS: [[&str; 2]; 3] = [["jmp", "call"], ["br", "blr"], ["jr", "jalr"]];
+        let words = |image: &Image, insn: &Insn, side: usize| {
+            let text = text::Text::read(self.capstone(), image.memory(insn.address), insn.address)?;
+            let (pair, prefix) = (0..)
+                .zip(PAIRS)
+                .find_map(|(pair, names)| Some((pair, text.mnemonic.strip_suffix(names[side])?)))?;
+            let is_relative = insn.operand(Usage::Access).is_some();
+            let operands =
+                if is_relative { String::new() } else { text.to_string().split_off(text.mnemonic.len()) };
+            Some((pair, prefix.to_owned(), is_relative, operands))
+        };
+        words(images.old, jump, 0).is_some_and(|jump| Some(jump) == words(images.new, call, 1))
     }
 
     fn describe(&self, image: &Image, address: u64) -> String {

@@ -4,6 +4,7 @@
 //! same, unwind the same and have the same handler. Then the walk goes on with each pair of successors.
 //! Inverted, widened and threaded branches, trampolines, thunks and stubs thus need no rules of their own.
 
+mod inlined;
 mod labels;
 mod transit;
 
@@ -100,6 +101,14 @@ impl<'a> Walk<'a> {
     }
 }
 
+/// Where two instructions go on that do the same. A branch may be the opposite of the other.
+fn successors(old: &Insn, new: &Insn) -> impl Iterator<Item = Both<u64>> + use<> {
+    let [taken, next] =
+        if old.is_negated == new.is_negated { [new.target, new.end()] } else { [new.end(), new.target] };
+    let taken = Some(Both { old: old.target, new: taken }).filter(|_| old.flow == Flow::Branch);
+    taken.into_iter().chain([Both { old: old.end(), new: next }])
+}
+
 impl Walker<'_, '_> {
     fn decode(&mut self, at: Both<u64>) -> Both<Insn> {
         let old = self.decoder.decode(self.subject.images.old, at.old);
@@ -155,20 +164,16 @@ impl Walker<'_, '_> {
         let mut previous = None;
         loop {
             let Some(insns) = self.arrive(claim, is_own, previous)? else { return Ok(()) };
+            if insns.old.flow == Flow::Call && insns.new.flow != Flow::Call {
+                return self.follow_inlined(insns.old, insns.new.address).map_err(|fault| fault.from(origin));
+            }
             let Both { old, new } = self.compare(insns).map_err(|fault| fault.from(origin))?;
             let from = Both { old: old.address, new: new.address };
             let (target, next) =
                 (Both { old: old.target, new: new.target }, Both { old: old.end(), new: new.end() });
             let direct = |at| Claim { at, is_indirect: false, from };
             match old.flow {
-                Flow::Branch if old.is_negated == new.is_negated => {
-                    return [target, next].into_iter().try_for_each(|at| self.push(direct(at), true));
-                }
-                Flow::Branch => {
-                    let crossed =
-                        [Both { old: target.old, new: next.new }, Both { old: next.old, new: target.new }];
-                    return crossed.into_iter().try_for_each(|at| self.push(direct(at), true));
-                }
+                Flow::Branch => return successors(&old, &new).try_for_each(|at| self.push(direct(at), true)),
                 Flow::Call => self.found.claims.push(direct(target)),
                 Flow::IndirectJump => self.walk.labels.add_jump(old, new.address),
                 _ => {}

@@ -72,7 +72,7 @@ impl Walker<'_, '_> {
         }
     }
 
-    fn is_end_of_code(&self, address: u64) -> bool {
+    pub(super) fn is_end_of_code(&self, address: u64) -> bool {
         let units = &self.subject.units;
         units.is_island(address) || units.at(address - 1).is_none_or(|unit| unit.range.end == address)
     }
@@ -153,7 +153,7 @@ impl Walker<'_, '_> {
             // Compilers' rules differ in harmless ways between a jump and its target, so either will do.
             let rules = self.unwinders.new.rules(insn.address).map(|rules| rules.caller);
             if rules.is_none()
-                && subject.counters.is_some()
+                && subject.runtime_data.is_some()
                 && claim.from == subject.images.map(Image::entry_point)
             {
                 // The start-up code of an instrumented executable has no caller to unwind to.

@@ -1,0 +1,15 @@
+//! Drops the no-ops inside blocks. Linkers leave them where they relax a sequence, and compilers pad with them.
+
+use crate::arch::{Flow, Insn};
+use crate::lift::Graph;
+use crate::program::Program;
+
+pub fn run(program: &Program, graph: &mut Graph) {
+    let markers = &program.function(graph.function).markers;
+    let is_idle = |insn: &Insn| insn.flow == Flow::Nop && markers.binary_search(&insn.address).is_err();
+    for id in graph.ids() {
+        let mut steps = std::mem::take(&mut graph[id].steps);
+        steps.retain(|step| !graph.insn(step).is_some_and(is_idle));
+        graph[id].steps = steps;
+    }
+}
