@@ -111,21 +111,40 @@ class Program:
         self.path("given.fdata").write_bytes(lzma.decompress(given.read_bytes()))
         return self.path("given.fdata")
 
-    def own_profile(self) -> Path:
-        """An .fdata file, which both tools read, from an instrumented training run."""
-        fdata, folder = self.path("fdata"), self.path("profile")
-        if not fdata.exists():
+    def trained_folder(self) -> Path:
+        """hotlink's profile of the training run."""
+        folder = self.path("profile")
+        if not folder.exists():
             self.link("instrumented", f"instrument={folder}")
             output_of(self.run_command("train", self.path("instrumented")))
-            output_of([self.bench.hotlink, "profile", "convert", folder, "-o", fdata])
+        return folder
+
+    def own_profile(self) -> Path:
+        """The same as an .fdata file, which both tools read."""
+        fdata = self.path("fdata")
+        if not fdata.exists():
+            output_of([self.bench.hotlink, "profile", "convert", self.trained_folder(), "-o", fdata])
         return fdata
+
+    def bolt_profile(self) -> Path:
+        """The profile that the user gave, or else llvm-bolt's own (21 GB for clang)."""
+        if self.bench.given_profile and self == self.bench.headline():
+            return self.profile()
+        fdata, counting = self.path("bolt.fdata"), self.path("bolt-counting")
+        if not fdata.exists():
+            output_of(self.bolt_instrument_command(counting, fdata))
+            output_of(self.run_command("train", counting))
+        return fdata
+
+    def bolt_instrument_command(self, output: Path, fdata: Path) -> Command:
+        return [LLVM_BOLT, self.with_relocations(), "-instrument", f"-instrumentation-file={fdata}", "-o", output]
 
     def bolt_command(self, label: str, profile: Path) -> Command:
         return [LLVM_BOLT, self.with_relocations(), "-o", self.path(label), f"-data={profile}", *BOLT_PASSES]
 
-    def race(self, *binaries: Path) -> list[str]:
-        """Each build's run time as a ratio to the plain link's, with its 95% margin."""
-        race = [PROJECT / "workloads/race", self.name, str(self.bench.rounds), self.plain(), *binaries]
+    def race(self, *binaries: Path, baseline: Path | None = None) -> list[str]:
+        """Each build's run time as a ratio to the baseline's or the plain link's, with its 95% margin."""
+        race = [PROJECT / "workloads/race", self.name, str(self.bench.rounds), baseline or self.plain(), *binaries]
         return [" ± ".join(line.split()[:2]) for line in output_of([str(word) for word in race]).splitlines()[1:]]
 
 

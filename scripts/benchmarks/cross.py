@@ -1,5 +1,7 @@
 """Link time beside llvm-bolt on AArch64 and RISC-V, and the branches and instructions saved"""
 
+import re
+
 from .common import Bench, Failed, Program, compared, table
 from .measure import cost_of
 
@@ -9,16 +11,16 @@ def run(bench: Bench) -> None:
     header = ["Workload", "hotlink", "llvm-bolt", "Ratio", "hotlink's output", "llvm-bolt's output"]
     table("Time added to a cross link", header, map(link_time, programs))
     # An emulator's run time says nothing about a processor's.
-    header = ["Workload", "Weight optimized", "Executed instructions", "Taken branches"]
-    table("Change in the training run, by the profile's counts under qemu", header, map(counts, programs))
+    header = ["Workload", "Weight optimized", "Instructions", "llvm-bolt's", "Taken branches", "llvm-bolt's"]
+    table("Change in the training run, by each tool's account of one profile", header, map(counts, programs))
 
 
 def link_time(program: Program) -> list[str]:
     added = program.seconds_added(program.link_command("hotlink", f"profile={program.profile()}"))
     verdict = program.verdict(program.path("hotlink"))
-    command = program.bolt_command("bolt", program.profile())
+    command = [*program.bolt_command("bolt", program.profile()), "-dyno-stats"]
     try:
-        seconds = cost_of(command).seconds
+        seconds = cost_of(command, output=program.path("bolt.log")).seconds
     except Failed as failure:
         return [str(program), f"{added:.2f} s", "fails", "", verdict, failure.summary]
     return [str(program), *compared(added, seconds, "s"), verdict, program.verdict(program.path("bolt"))]
@@ -27,5 +29,8 @@ def link_time(program: Program) -> list[str]:
 def counts(program: Program) -> list[str]:
     report = program.link("hotlink", f"profile={program.profile()}")
     before, after = report["stats"]["before"], report["stats"]["after"]
-    changes = (f"{after[key] / before[key] - 1:+.1%}" for key in ("executed_instructions", "taken_branches"))
-    return [str(program), f"{report['profile']['optimized_percent']:.2f}%", *changes]
+    log, cells = program.path("bolt.log").read_text(), []
+    for ours, theirs in [("executed_instructions", "executed instructions"), ("taken_branches", "taken branches")]:
+        counts = [int(count) for count in re.findall(rf"^ *(\d+) : {theirs}\b", log, re.MULTILINE)]
+        cells += [f"{after[ours] / before[ours] - 1:+.1%}", f"{counts[1] / counts[0] - 1:+.1%}" if counts[1:] else ""]
+    return [str(program), f"{report['profile']['optimized_percent']:.2f}%", *cells]

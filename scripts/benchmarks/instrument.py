@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from .common import LLVM_BOLT, Bench, Program, compared, table
+from .common import Bench, Program, compared, table
 from .measure import cost_of
 
 
@@ -16,7 +16,7 @@ def rows(program: Program) -> Iterator[list[str]]:
     ours, theirs = program.path("counting"), program.path("bolt-counting")
     folder, fdata = program.path("counts"), program.path("bolt.fdata")
     link = program.link_command("counting", f"instrument={folder}")
-    bolt = cost_of([LLVM_BOLT, program.with_relocations(), "-instrument", f"-instrumentation-file={fdata}", "-o", theirs])
+    bolt = cost_of(program.bolt_instrument_command(theirs, fdata))
     yield ["Time added to a plain link", *compared(program.seconds_added(link), bolt.seconds, "s")]
     peak = cost_of(link, whole_tree=True).peak_bytes
     yield ["Peak memory", *compared(peak / 1e9, bolt.peak_bytes / 1e9, "GB")]

@@ -36,14 +36,14 @@ def output_of(command: Command) -> str:
     return ended.stdout
 
 
-def cost_of(command: Command, *, whole_tree: bool = False) -> Cost:
+def cost_of(command: Command, *, whole_tree: bool = False, output: Path = Path(os.devnull)) -> Cost:
     """The peak is that of the largest process, or with `whole_tree` that of all of them together.
 
     Watching the tree takes CPU time, so take the seconds from another run.
     """
-    with tempfile.TemporaryFile("w+", errors="replace") as messages:
+    with tempfile.TemporaryFile("w+", errors="replace") as messages, output.open("w") as printed:
         start, peak = time.monotonic(), 0
-        child = subprocess.Popen([*TIME_LIMIT, *command], stdout=subprocess.DEVNULL, stderr=messages)
+        child = subprocess.Popen([*TIME_LIMIT, *command], stdout=printed, stderr=messages)
         while not (ended := os.wait4(child.pid, os.WNOHANG if whole_tree else 0))[0]:
             peak = max(peak, resident_bytes(child.pid))
             time.sleep(0.005)

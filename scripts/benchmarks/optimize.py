@@ -1,4 +1,4 @@
-"""Link time, memory, run time and size of the first workload, beside llvm-bolt"""
+"""Link time, memory, run time and size of the first workload, beside llvm-bolt, each with its own profile"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,15 +13,16 @@ def run(bench: Bench) -> None:
 
 
 def rows(program: Program) -> Iterator[list[str]]:
-    profile = program.profile()
-    link = program.link_command("hotlink", f"profile={profile}")
-    bolt = cost_of(program.bolt_command("bolt", profile))
+    link = program.link_command("hotlink", f"profile={program.trained_folder()}")
+    bolt = cost_of(program.bolt_command("bolt", program.bolt_profile()))
     outputs = [program.path("hotlink"), program.path("bolt")]
 
     # llvm-bolt is not charged for the -q link that it needs; hotlink is.
     yield ["Time added to a plain link", *compared(program.seconds_added(link), bolt.seconds, "s")]
     peak = cost_of(link, whole_tree=True).peak_bytes
     yield ["Peak memory", *compared(peak / 1e9, bolt.peak_bytes / 1e9, "GB")]
+    plain_peak = cost_of(program.link_command("plain"), whole_tree=True).peak_bytes
+    yield ["Peak memory against the plain link", f"{peak / plain_peak:.2f}", f"{bolt.peak_bytes / plain_peak:.2f}", ""]
     yield ["Run time against the plain link", *program.race(*outputs), ""]
 
     plain_size = stripped(program.plain()).stat().st_size
