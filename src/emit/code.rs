@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::CODE_SECTION;
 use crate::elf::{Access, Writer};
-use crate::layout::{Body, Content, Layout, Part, vacated};
+use crate::layout::{Body, Content, Layout, Part, out_of_reach, vacated};
 use crate::program::Program;
 use crate::{Error, Result};
 
@@ -75,8 +75,11 @@ fn encode(program: &Program, layout: &Layout, body: &Body, part: &Part) -> Resul
                 bytes.extend_from_slice(&layout.addresses.snippets[usize::from(index)])
             }
             Content::Literal(literal) => bytes.extend_from_slice(literal),
-            _ => bytes
-                .extend_from_slice(&layout.addresses.encode(program, body, part, item).unwrap_or_default()),
+            // Relaxation leaves the longest forms alone, but even they cannot name what is 2 GiB away.
+            _ => match layout.addresses.encode(program, body, part, item) {
+                Some(code) => bytes.extend_from_slice(&code),
+                None => return Err(out_of_reach(program, body.function)),
+            },
         }
         if bytes.len() != (item.offset + item.size) as usize {
             return Err(Error::Internal(format!(

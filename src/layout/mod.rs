@@ -15,7 +15,7 @@ pub use encode::{Addresses, RuntimeAddresses, relocate_all};
 pub use functions::{order_functions, shuffle_functions};
 pub use home::vacated;
 pub use lower::lower;
-pub use relax::Layout;
+pub use relax::{Layout, out_of_reach};
 
 pub const CACHE_LINE: u64 = 64;
 

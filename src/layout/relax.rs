@@ -213,7 +213,7 @@ fn preferred_start(free: u64, size: u64, max_padding: u64) -> u64 {
     choices.filter(|_| size > 0).find(|start| start - free <= max_padding).unwrap_or(free)
 }
 
-fn out_of_reach(program: &Program, function: Option<FunctionId>) -> Error {
+pub fn out_of_reach(program: &Program, function: Option<FunctionId>) -> Error {
     let name = function.map(|id| program.name(id)).unwrap_or_default();
     Error::Declined(format!(
         "code would be out of reach once {} moves; try skipping it",

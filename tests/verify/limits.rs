@@ -63,17 +63,25 @@ fn refusals() -> Result<()> {
     fs::write(folder.join("indented.yaml"), format!("---\n{indented}"))?;
     fs::write(folder.join("text"), "not a program")?;
     capped(&folder, "rewrite input -o output --shuffle=1").finish()?;
+    let mut bolt = support::command("/usr/lib/llvm-22/bin/llvm-bolt");
+    bolt.args(["input", "-o", "bolted"]).current_dir(&folder).finish()?;
     for (words, cause) in [
         ("rewrite input -o unused --profile=nested.yaml", "nested.yaml"),
         ("rewrite input -o unused --profile=indented.yaml", "indented.yaml"),
         ("rewrite input -o unused --skip=((a{999}){999}){999}", "size limit"),
-        ("rewrite output -o unused --shuffle=1", "already rewritten"),
+        ("rewrite output -o unused --shuffle=1", "hotlink has already rewritten"),
+        ("rewrite bolted -o unused --shuffle=1", "BOLT has already rewritten"),
         ("verify input text", "the output is malformed"),
         ("verify output input", "-Wl,-q"),
     ] {
         let message = capped(&folder, words).fail()?;
         ensure!(message.contains(cause), "{words}: {message}");
     }
+
+    let far = r#"extern "C" void far() { asm("lea -0x7ffffff0(%%rip), %%rax" ::: "rax"); }"#;
+    let folder = sample("too-far", "x86_64", far)?.folder;
+    let message = capped(&folder, "rewrite input -o unused --shuffle=1").fail()?;
+    ensure!(message.contains("out of reach once far moves"), "{message}");
 
     let folder = sample("too-large", "x86_64", "char gap[(2ul << 30) - (1 << 16)];")?.folder;
     let message = capped(&folder, "rewrite input -o unused --instrument=unused").fail()?;
