@@ -15,7 +15,7 @@ use super::{Fault, Result, pool};
 use crate::elf::{Image, integer};
 
 pub struct Input<'a> {
-    image: &'a Image<'a>,
+    pub image: &'a Image<'a>,
     pub info: DebugSection<'a>,
     pub types: DebugSection<'a>,
     pub abbrev: DebugSection<'a>,

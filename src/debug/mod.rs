@@ -20,6 +20,7 @@ mod lines;
 mod lists;
 mod object;
 mod output;
+mod placement;
 mod pool;
 mod sections;
 mod sites;

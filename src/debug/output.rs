@@ -6,12 +6,12 @@ use std::ops::Range;
 use gimli::constants::*;
 use rayon::prelude::*;
 
-use super::bytes::{store, tables};
+use super::bytes::store;
 use super::input::Input;
-use super::lists::{self, Dialect, Kind, Table};
 use super::object::{Object, Update};
+use super::placement::place_lists;
 use super::sections::DebugSection;
-use super::space::{Splice, pack};
+use super::space::Splice;
 use super::unit::{Field, Unit};
 use super::{Job, indexes, pool, split};
 use crate::elf::{NewSection, integer};
@@ -55,12 +55,7 @@ pub fn assemble(
     changed.add(&input.line, shifts.lines.apply(&input.line.bytes));
     drop(shifts);
 
-    for is_tagged in [false, true] {
-        for kind in Kind::ALL {
-            let section = &input.lists[usize::from(is_tagged)][kind as usize];
-            changed.add(section, place_lists(&section.bytes, kind, is_tagged, &mut updates));
-        }
-    }
+    place_lists(input, &mut updates, &mut info, &mut changed);
     let splits: Vec<_> = updates.iter_mut().filter_map(|update| update.split.take()).collect();
     split::rename(input, &splits, &mut info, &mut changed);
     split::write(job, splits)?;
@@ -106,31 +101,4 @@ fn follow(splice: &Splice, reference: Option<(Field, u64)>, section: &mut Cow<[u
     {
         store(&mut section.to_mut()[field.range()], splice.follow(offset));
     }
-}
-
-fn place_lists(section: &[u8], kind: Kind, is_tagged: bool, updates: &mut [Update]) -> Option<Vec<u8>> {
-    let dialect = if is_tagged { Dialect::Tagged } else { Dialect::Pairs };
-    let all = updates.iter_mut().flat_map(|Update { changes, split, .. }| {
-        // Before DWARF 5, the ranges of a split unit are in the image.
-        let split = split.as_mut().map(|split| &mut split.changes).filter(|_| !is_tagged);
-        [changes].into_iter().chain(split)
-    });
-    let mut owners: Vec<_> = all.filter(|changes| changes.tables[kind as usize].dialect == dialect).collect();
-    let new: Vec<Table> = owners.iter_mut().map(|changes| changes.tables[kind as usize].take()).collect();
-    if new.iter().all(|table| table.bytes.is_empty()) {
-        return None;
-    }
-    let mut freed: Vec<_> = new.iter().flat_map(|table| table.freed.iter().cloned()).collect();
-    if is_tagged {
-        let old: Vec<_> = tables(section).map(|(extent, _)| extent).collect();
-        let holder =
-            |list: Range<usize>| old.get(old.partition_point(|table| table.end <= list.start)).cloned();
-        freed = freed.into_iter().filter_map(holder).collect();
-    }
-    let bytes: Vec<_> = new.iter().map(|table| &table.bytes[..]).collect();
-    let (section, offsets) = pack(section, freed, &bytes, |gap| lists::filler(kind, dialect, gap));
-    for ((changes, table), offset) in owners.into_iter().zip(&new).zip(offsets) {
-        changes.first_lists[kind as usize] = offset + table.first_list;
-    }
-    Some(section)
 }

@@ -26,6 +26,7 @@ enum Compression {
 #[derive(Default)]
 pub struct DebugSection<'a> {
     pub bytes: Cow<'a, [u8]>,
+    pub index: Option<usize>,
     name: Vec<u8>,
     flags: elf::SectionFlags,
     alignment: u64,
@@ -46,7 +47,7 @@ impl<'a> DebugSection<'a> {
     }
 
     pub fn read(section: &Section<'a>) -> Result<Self> {
-        let Section { name, flags, mut alignment, bytes, .. } = *section;
+        let Section { index, name, flags, mut alignment, bytes, .. } = *section;
         let fault = |cause: &dyn std::fmt::Display| {
             Fault::Other(format!("cannot decompress {}: {cause}", String::from_utf8_lossy(name)))
         };
@@ -73,12 +74,12 @@ impl<'a> DebugSection<'a> {
             Compression::Zlib | Compression::Gnu => inflate(flate2::bufread::ZlibDecoder::new(stream), size),
         };
         let bytes = bytes.map_err(|error| fault(&error))?;
-        Ok(DebugSection { bytes, name: name.into(), flags, alignment, compression })
+        Ok(DebugSection { bytes, index: Some(index), name: name.into(), flags, alignment, compression })
     }
 
     pub fn into_owned(self) -> DebugSection<'static> {
-        let DebugSection { bytes, name, flags, alignment, compression } = self;
-        DebugSection { bytes: bytes.into_owned().into(), name, flags, alignment, compression }
+        let DebugSection { bytes, index, name, flags, alignment, compression } = self;
+        DebugSection { bytes: bytes.into_owned().into(), index, name, flags, alignment, compression }
     }
 
     /// Its successor, compressed in the same way and at the linkers' default level.

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use crate::emit::merge;
 
-/// Replaces parts of a section and shifts the rest. For sections that only the roots of units refer to.
+/// Replaces parts of a section and shifts the rest. For sections whose references are all known.
 pub struct Splice {
     /// In order: a part, its replacement, and where that ends in the output.
     parts: Vec<(Range<usize>, Vec<u8>, usize)>,
@@ -23,6 +23,11 @@ impl Splice {
             (range, bytes, new_end)
         };
         Splice { parts: replacements.into_iter().map(place).collect() }
+    }
+
+    pub fn removing(mut parts: Vec<Range<usize>>) -> Splice {
+        merge(&mut parts);
+        Splice::new(parts.into_iter().map(|part| (part, Vec::new())).collect())
     }
 
     /// The new value of an offset. One within a replaced part keeps its distance from the start of that.
@@ -48,10 +53,10 @@ impl Splice {
 /// Room for any section's filler.
 const SMALLEST_GAP: usize = 64;
 
-/// Puts new tables where old ones were, or else at the end; nothing else moves. For sections that any entry
-/// may refer to. Gaps get a `filler` that readers can step over. Returns the section and each table's offset.
+/// Puts new tables where old ones were, or else at the end; nothing else moves. Gaps get a `filler` that
+/// readers can step over. Returns the section and each table's offset.
 pub fn pack(
-    section: &[u8],
+    mut section: Vec<u8>,
     mut freed: Vec<Range<usize>>,
     tables: &[&[u8]],
     filler: impl Fn(&mut [u8]),
@@ -60,8 +65,8 @@ pub fn pack(
     let end = freed.pop_if(|last| last.end == section.len()).map_or(section.len(), |last| last.start);
     let mut gaps: BTreeSet<(usize, usize)> =
         freed.iter().map(|gap| (gap.len(), gap.start)).filter(|&(len, _)| len >= SMALLEST_GAP).collect();
-    let mut output = Vec::with_capacity(end + tables.iter().map(|table| table.len()).sum::<usize>());
-    output.extend_from_slice(&section[..end]);
+    section.truncate(end);
+    section.reserve_exact(tables.iter().map(|table| table.len()).sum());
 
     let mut order: Vec<usize> = (0..tables.len()).filter(|&index| !tables[index].is_empty()).collect();
     order.sort_by_key(|&index| Reverse(tables[index].len()));
@@ -73,20 +78,20 @@ pub fn pack(
             Some((len, start)) => {
                 gaps.remove(&(len, start));
                 gaps.extend((len > table.len()).then_some((len - table.len(), start + table.len())));
-                output[start..][..table.len()].copy_from_slice(table);
+                section[start..][..table.len()].copy_from_slice(table);
                 offsets[index] = start;
             }
             None => {
-                offsets[index] = output.len();
-                output.extend_from_slice(table);
+                offsets[index] = section.len();
+                section.extend_from_slice(table);
             }
         }
     }
     for (len, start) in gaps {
-        output[start..][..len].fill(0);
-        filler(&mut output[start..][..len]);
+        section[start..][..len].fill(0);
+        filler(&mut section[start..][..len]);
     }
-    (output, offsets)
+    (section, offsets)
 }
 
 #[cfg(test)]
@@ -103,7 +108,7 @@ mod tests {
     #[test]
     fn packing_reuses_gaps_and_moves_nothing_else() {
         let freed = vec![100..200, 10..100, 290..300];
-        let (output, offsets) = pack(&[1; 300], freed, &[&[2; 100], &[3; 180]], |gap| gap[0] = 9);
+        let (output, offsets) = pack(vec![1; 300], freed, &[&[2; 100], &[3; 180]], |gap| gap[0] = 9);
         assert_eq!(offsets, [10, 290]);
         assert_eq!(output, [&[1; 10][..], &[2; 100], &[9], &[0; 89], &[1; 90], &[3; 180]].concat());
     }

@@ -49,6 +49,14 @@ fn crel(section: &Section) -> object::Result<Vec<Rela64<LE>>> {
     })
 }
 
+fn emitted<'a>(section: &Section<'a>) -> Result<Cow<'a, [Rela64<LE>]>> {
+    match section.kind {
+        elf::SHT_RELA => rela(section).map(Cow::Borrowed),
+        elf::SHT_CREL => crel(section).map(Cow::Owned).map_err(malformed),
+        _ => Err(malformed("relocations have no addends")),
+    }
+}
+
 impl<'a> RelocationTable<'a> {
     /// One table for each section. Debug and unwind sections get none: their own formats say more.
     pub(super) fn parse_emitted(sections: &[Section<'a>]) -> Result<Vec<Self>> {
@@ -60,11 +68,7 @@ impl<'a> RelocationTable<'a> {
             if subject.is_debug() || subject.name == b".eh_frame" {
                 continue;
             }
-            let more = match section.kind {
-                elf::SHT_RELA => Cow::Borrowed(rela(section)?),
-                elf::SHT_CREL => Cow::Owned(crel(section).map_err(malformed)?),
-                _ => return Err(malformed("relocations have no addends")),
-            };
+            let more = emitted(section)?;
             match &mut tables[subject.index].0 {
                 table if table.is_empty() => *table = more,
                 table => table.to_mut().extend_from_slice(&more),
@@ -109,6 +113,22 @@ impl Image<'_> {
             .iter()
             .take_while(move |rela| rela.r_offset.get(LE) < range.end)
             .map(|rela| self.resolve(&self.symbols, rela))
+    }
+
+    /// Those `-q` relocations of a debug section that are against one of the sections `targets`. They are most
+    /// of a file, so they are read only on demand.
+    pub fn debug_relocations(&self, subject: usize, targets: &[usize]) -> Result<Vec<Relocation>> {
+        let applies =
+            |section: &&Section| section.is_emitted_relocations() && section.info as usize == subject;
+        let is_wanted =
+            |relocation: &Relocation| relocation.symbol.section.is_some_and(|at| targets.contains(&at));
+        let mut wanted = Vec::new();
+        for section in self.sections.iter().filter(applies) {
+            let table = emitted(section)?;
+            wanted
+                .par_extend(table.par_iter().map(|rela| self.resolve(&self.symbols, rela)).filter(is_wanted));
+        }
+        Ok(wanted)
     }
 
     /// The loader's RELA relocations, each with the address at which its addend is stored.

@@ -1,8 +1,11 @@
 //! Every instruction keeps its description, whoever wrote the DWARF and in whatever form.
 
+use std::fs;
+
 use anyhow::Result;
 
 use crate::build::{Build, source};
+use crate::damage::extent;
 use crate::support::{ARCHES, COMPILERS, Host, PROJECT, Run, command, command_with_limit};
 
 fn on_each_arch(line: &str) -> Result<()> {
@@ -102,6 +105,26 @@ fn ripgrep() -> Result<()> {
         let (shuffled, warnings) = build.rewrite(&["--shuffle=1"])?;
         assert_eq!(warnings, "");
         crate::compare::check(&build.plain, &shuffled)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn lists_close_up_where_relocations_name_their_references() -> Result<()> {
+    for (line, lists) in [("gcc scopes.c", ".debug_loclists"), ("clang scopes.c -gdwarf-4", ".debug_loc")] {
+        let build = Build::new("x86_64", Host::Lld, line)?;
+        let size_of_lists = || -> Result<usize> {
+            // The first unit's lists grow, and the second's follow them.
+            let shuffled = build.shuffle(&["--skip=^(other|unused)$"])?;
+            crate::compare::check(&build.plain, &shuffled)?;
+            Ok(extent(&fs::read(shuffled)?, lists)?.len())
+        };
+        let closed_up = size_of_lists()?;
+        let mut file = fs::read(&build.plain)?;
+        let relocations = extent(&file, ".rela.debug_info")?;
+        file[relocations].chunks_exact_mut(24).for_each(|relocation| relocation[16] ^= 1);
+        fs::write(&build.plain, file)?;
+        assert!(closed_up < size_of_lists()?, "{line}: wrong addends were trusted, or right ones were not");
     }
     Ok(())
 }
