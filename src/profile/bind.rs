@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 use serde::Serialize;
 
+use super::annotate::Habits;
 use super::model::{Profile, total};
 use super::names::Names;
 use super::{Staleness, stale};
@@ -16,6 +17,7 @@ pub struct Binding<'a> {
     /// For each function of the profile, its address in the program.
     homes: Vec<Option<u64>>,
     pub(super) shares: HashMap<FunctionId, Share>,
+    pub(super) habits: Habits,
     /// Of the functions that the program does not have.
     pub homeless_weight: u64,
 }
@@ -63,7 +65,9 @@ impl<'a> Binding<'a> {
                 shares.entry(id).or_default().arrivals.extend(address.map(|address| (address, call.count)));
             }
         }
-        Binding { profile, names, weights, homes, shares, homeless_weight }
+        let binding =
+            Binding { profile, names, weights, homes, shares, habits: Habits::default(), homeless_weight };
+        Binding { habits: binding.learn_habits(program), ..binding }
     }
 
     /// Of the whole profile.

@@ -23,10 +23,14 @@ pub fn over(member: &Member, graph: &Graph, tally: &mut Tally) -> Staleness {
     }
     let mut lost = 0;
     for sample in profile.samples_in(number) {
-        let partner = old.block_at(sample.at.offset).and_then(|block| partners[block]);
+        let like_place = |block: usize| {
+            let (new, offset) = (partners[block]?, sample.at.offset - old.0[block].offset);
+            Some((start_of(new) + u64::from(offset)).min(sketch.last_insn(new).address))
+        };
+        let place = old.block_at(sample.at.offset).and_then(like_place);
         // Samples without hashes cannot be placed, but they still tell that the function is hot.
-        let is_placed = partner.is_some() && profile.functions[number as usize].shape.is_some();
-        tally.sample(partner.and_then(|new| graph.block_at(start_of(new))), sample.count);
+        let is_placed = place.is_some() && profile.functions[number as usize].shape.is_some();
+        tally.sample(graph, place, sample.count);
         increase(&mut lost, if is_placed { 0 } else { sample.count });
     }
 

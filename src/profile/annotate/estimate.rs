@@ -3,23 +3,35 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use super::habits::{self, Looks};
 use super::tally::Tally;
+use super::timing;
 use crate::arch::Flow;
 use crate::lift::{BlockId, CallCount, Destination, Edge, Exit, Graph, JumpTable};
-use crate::profile::infer::{self, Evidence, Jump, infer};
+use crate::profile::bind::Binding;
+use crate::profile::infer::{self, Estimate, Evidence, Jump, Timing};
 use crate::profile::model::total;
 use crate::program::Program;
 
 /// An interpreter has hundreds of jumps to hundreds of labels. Each jump is credited with the hottest few.
 const MOST_SHARED_TARGETS: usize = 8;
 
-pub fn apply(program: &Program, graph: &mut Graph, tally: Tally) {
+pub fn apply(binding: &Binding, program: &Program, graph: &mut Graph, tally: Tally) {
     let is_sampled = tally.is_sampled();
     if !is_sampled {
         tally.apply(graph);
     }
-    let problem = Problem::new(program, graph, &tally, is_sampled);
-    let counts = infer(&problem.blocks, &problem.jumps);
+    let mut problem = Problem::new(binding, program, graph, &tally);
+    let counts = if is_sampled {
+        for (id, looks) in habits::branches(program, graph) {
+            let (taken, share) = (problem.first_jumps[id.index()], binding.habits.predict(&looks));
+            problem.jumps[taken].expected_share = Some(share);
+            problem.jumps[taken + 1].expected_share = Some(1.0 - share);
+        }
+        infer::from_samples(&problem.blocks, &problem.jumps)
+    } else {
+        infer::from_counts(&problem.blocks, &problem.jumps)
+    };
 
     let mut jump_counts = counts.jumps.iter().copied();
     // A compiler that set a function's cold code aside took the rest for warm, and samples are too few to refute it.
@@ -37,12 +49,31 @@ pub fn apply(program: &Program, graph: &mut Graph, tally: Tally) {
     add_direct_calls(program, graph);
 }
 
+/// The conditional branches that a function's samples say something about, and how often each is taken.
+pub fn observe_branches(
+    binding: &Binding,
+    program: &Program,
+    graph: &Graph,
+    tally: &Tally,
+) -> Vec<(Looks, Estimate)> {
+    let problem = Problem::new(binding, program, graph, tally);
+    let estimates = infer::estimates(&problem.blocks, &problem.jumps);
+    let observe = |(id, looks): (BlockId, Looks)| (looks, estimates[problem.first_jumps[id.index()]]);
+    habits::branches(program, graph)
+        .into_iter()
+        .map(observe)
+        .filter(|(_, taken)| taken.confidence > 0.0)
+        .collect()
+}
+
 /// The graph as inference sees it. One more block stands for all other functions, and one for each set of
 /// targets that dispatches share, which keeps the number of jumps linear.
 struct Problem {
     blocks: Vec<infer::Block>,
     /// First the graph's edges in order, with one for each dispatch; then those that leave the hubs.
     jumps: Vec<Jump>,
+    /// For each of the graph's blocks, where its jumps start.
+    first_jumps: Vec<usize>,
     hubs: BTreeMap<Option<usize>, Hub>,
 }
 
@@ -54,40 +85,44 @@ struct Hub {
 }
 
 impl Problem {
-    fn new(program: &Program, graph: &Graph, tally: &Tally, is_sampled: bool) -> Problem {
+    fn new(binding: &Binding, program: &Program, graph: &Graph, tally: &Tally) -> Problem {
+        let is_sampled = tally.is_sampled();
+        let timings = if is_sampled { timing::of_blocks(binding, program, graph, tally) } else { Vec::new() };
         let block = |(id, is_unlikely): (BlockId, bool)| {
             let (block, known) = (&graph[id], &tally.blocks[id.index()]);
             let evidence = match known.carried {
-                _ if is_sampled => Evidence::Samples(known.samples),
+                _ if is_sampled => Evidence::Samples(timings[id.index()]),
                 Some(count) => Evidence::Count(count.max(block.count)),
                 None if known.is_stale && known.arrivals == 0 => Evidence::None,
                 None => Evidence::Count(block.count),
             };
             let is_exit =
                 matches!(block.exit, Exit::Leave | Exit::Unreachable | Exit::Dispatch { table: None, .. });
-            let instructions = block.steps.len() as u32 + u32::from(block.terminator.is_some());
-            infer::Block { evidence, instructions, is_entry: false, is_exit, is_unlikely }
+            let is_empty = block.steps.is_empty() && block.terminator.is_none();
+            infer::Block { evidence, is_empty, is_entry: false, is_exit, is_unlikely }
         };
         let blocks = graph.ids().zip(unlikely_blocks(program, graph)).map(block).collect();
-        let mut this = Problem { blocks, jumps: Vec::new(), hubs: BTreeMap::new() };
+        let mut this = Problem { blocks, jumps: Vec::new(), first_jumps: Vec::new(), hubs: BTreeMap::new() };
         for id in graph.entries.iter().chain(graph.pads.iter().map(|(_, id)| id)) {
             this.blocks[id.index()].is_entry = true;
         }
 
         let empty = infer::Block {
-            evidence: if is_sampled { Evidence::Samples(0) } else { Evidence::None },
+            evidence: if is_sampled { Evidence::Samples(Timing::default()) } else { Evidence::None },
+            is_empty: true,
             ..Default::default()
         };
         let outside = this.blocks.len();
         this.blocks.push(infer::Block { is_exit: true, ..empty });
         for (from, (block, known)) in graph.blocks.iter().zip(&tally.blocks).enumerate() {
+            this.first_jumps.push(this.jumps.len());
             if let Exit::Dispatch { table, .. } = block.exit {
                 let hub = this.hubs.entry(table).or_insert_with(|| {
                     this.blocks.push(empty);
                     Hub { block: this.blocks.len() - 1, dispatches: 0, jumps: 0..0 }
                 });
                 hub.dispatches += 1;
-                this.jumps.push(Jump { from, to: hub.block, count: None, falls_through: true });
+                this.jumps.push(Jump { from, to: hub.block, falls_through: true, ..Jump::default() });
             }
             for edge in block.exit.direct_edges() {
                 let to = edge.to.block().map_or(outside, BlockId::index);
@@ -97,13 +132,13 @@ impl Problem {
                     to,
                     count: is_known.then_some(edge.count),
                     falls_through: to == from + 1 && to != outside,
+                    expected_share: None,
                 });
             }
         }
         for (&table, hub) in &mut this.hubs {
             let first = this.jumps.len();
-            let jump =
-                |to: BlockId| Jump { from: hub.block, to: to.index(), count: None, falls_through: false };
+            let jump = |to: BlockId| Jump { from: hub.block, to: to.index(), ..Jump::default() };
             this.jumps.extend(dispatch_targets(graph, table).into_iter().map(jump));
             hub.jumps = first..this.jumps.len();
         }

@@ -5,15 +5,20 @@
 
 mod carry;
 mod estimate;
+mod habits;
 mod tally;
+mod timing;
 
 use std::ops::Add;
+
+use rayon::prelude::*;
 
 use super::bind::Binding;
 use super::model::{Location, total};
 use super::sketch::Sketch;
-use crate::lift::Graph;
+use crate::lift::{Graph, lift};
 use crate::program::Program;
+pub use habits::Habits;
 use tally::Tally;
 
 /// Branch records are not perfect, so one in this many may miss before the code is taken to have changed.
@@ -45,7 +50,35 @@ struct Member<'a, 'p> {
 impl Binding<'_> {
     /// The graph must be as it was lifted. Returns how often the function was entered.
     pub fn annotate(&self, program: &Program, graph: &mut Graph) -> (u64, Staleness) {
-        let Some(share) = self.shares.get(&graph.function) else { return Default::default() };
+        let Some((tally, staleness)) = self.tally(program, graph) else { return Default::default() };
+        let entered = if tally.is_complete() {
+            tally.apply(graph);
+            total(graph.entries.iter().map(|id| tally.blocks[id.index()].arrivals))
+        } else {
+            estimate::apply(self, program, graph, tally);
+            total(graph.entries.iter().map(|&id| graph[id].count))
+        };
+        (entered, staleness)
+    }
+
+    /// A first look at all sampled functions. Their graphs are not kept, since together they are large.
+    pub(super) fn learn_habits(&self, program: &Program) -> Habits {
+        let has_samples = |id: &_| {
+            let members = self.shares.get(id).map_or(&[][..], |share| &share.members);
+            members.iter().any(|&number| !self.profile.samples_in(number).is_empty())
+        };
+        let observe = |id| {
+            let graph = lift(program, id).ok()?;
+            let (tally, _) = self.tally(program, &graph).filter(|(tally, _)| tally.is_sampled())?;
+            Some(estimate::observe_branches(self, program, &graph, &tally))
+        };
+        Habits::learn(
+            &program.ids().filter(has_samples).filter_map(observe).flatten_iter().collect::<Vec<_>>(),
+        )
+    }
+
+    fn tally(&self, program: &Program, graph: &Graph) -> Option<(Tally, Staleness)> {
+        let share = self.shares.get(&graph.function)?;
         let mut tally = Tally::new(graph);
         share.arrivals.iter().for_each(|&(address, count)| tally.arrive(graph, address, count));
         let mut staleness = Staleness::default();
@@ -55,14 +88,7 @@ impl Binding<'_> {
                 staleness = staleness + carry::over(&member, graph, &mut tally);
             }
         }
-        let entered = if tally.is_complete() {
-            tally.apply(graph);
-            total(graph.entries.iter().map(|id| tally.blocks[id.index()].arrivals))
-        } else {
-            estimate::apply(program, graph, tally);
-            total(graph.entries.iter().map(|&id| graph[id].count))
-        };
-        (entered, staleness)
+        Some((tally, staleness))
     }
 }
 
@@ -101,7 +127,7 @@ impl Member<'_, '_> {
                 tally.add(route.unwrap_or_default(), branch.count);
             }
             for (address, count) in samples {
-                tally.sample(address.and_then(|address| graph.block_at(address)), count);
+                tally.sample(graph, address, count);
             }
         }
         is_unchanged

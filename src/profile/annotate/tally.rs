@@ -35,7 +35,6 @@ pub struct Call {
 pub struct BlockTally {
     /// From other functions, or from the unwinder.
     pub arrivals: u64,
-    pub samples: u64,
     /// Whether it is in a part of the function that has changed.
     pub is_stale: bool,
     /// The count of the old block that it was recognised as.
@@ -47,6 +46,8 @@ pub struct BlockTally {
 
 pub struct Tally {
     pub blocks: Vec<BlockTally>,
+    /// By instruction.
+    pub samples: Vec<u64>,
     pub edges: HashMap<(BlockId, Destination), u64>,
     pub calls: BTreeMap<Call, u64>,
 }
@@ -55,12 +56,17 @@ impl Tally {
     pub fn new(graph: &Graph) -> Tally {
         let mut blocks = vec![BlockTally::default(); graph.blocks.len()];
         graph.landings().for_each(|id| blocks[id.index()].is_landing = true);
-        Tally { blocks, edges: HashMap::default(), calls: BTreeMap::new() }
+        Tally {
+            blocks,
+            samples: vec![0; graph.code.insns.len()],
+            edges: HashMap::default(),
+            calls: BTreeMap::new(),
+        }
     }
 
     /// Whether there are samples and no counts. The two have no common scale, so counts win.
     pub fn is_sampled(&self) -> bool {
-        self.edges.is_empty() && self.calls.is_empty() && self.blocks.iter().any(|block| block.samples > 0)
+        self.edges.is_empty() && self.calls.is_empty() && self.samples.iter().any(|&count| count > 0)
     }
 
     pub fn is_complete(&self) -> bool {
@@ -73,9 +79,10 @@ impl Tally {
         }
     }
 
-    pub fn sample(&mut self, block: Option<BlockId>, count: u64) {
-        if let Some(id) = block {
-            increase(&mut self.blocks[id.index()].samples, count);
+    pub fn sample(&mut self, graph: &Graph, address: Option<u64>, count: u64) {
+        if let Some(address) = address.filter(|&address| graph.block_at(address).is_some()) {
+            let insn = graph.code.insns.partition_point(|insn| insn.end() <= address);
+            self.samples.get_mut(insn).into_iter().for_each(|sum| increase(sum, count));
         }
     }
 

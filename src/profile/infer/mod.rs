@@ -7,6 +7,7 @@
 mod network;
 mod price;
 mod seep;
+mod spread;
 #[cfg(test)]
 mod tests;
 
@@ -14,35 +15,37 @@ use std::collections::VecDeque;
 
 use network::{Network, UNBOUNDED};
 use price::Price;
+pub use spread::Estimate;
 
-/// The count that one sample stands for in a block of one instruction.
-pub const SAMPLE_WEIGHT: u64 = 1000;
-
-/// What arriving by a jump adds to a block's time, in instructions.
-const TAKEN_JUMP_DURATION: u64 = 4;
-
-/// In standard deviations.
-const FALL_THROUGH_BONUS: f64 = 0.3;
+/// The count that one sample stands for in a block whose duration is 1.
+const SAMPLE_WEIGHT: f64 = 1000.0;
 
 /// Larger counts are scaled down for the search, so that its sums cannot overflow.
 const COUNT_BITS: u32 = 36;
 /// Bounds the time that a pathological graph can take.
 const MOST_VISITS_PER_ARC: usize = 500;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Evidence {
     #[default]
     None,
     /// From an earlier version of the code, or from branch records.
     Count(u64),
-    /// How often a timer found the program here.
-    Samples(u64),
+    Samples(Timing),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Timing {
+    /// How often a timer found the program in the block.
+    pub samples: f64,
+    /// Of one execution, in that of a simple instruction.
+    pub duration: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Block {
     pub evidence: Evidence,
-    pub instructions: u32,
+    pub is_empty: bool,
     pub is_entry: bool,
     /// Whether control can leave the function here.
     pub is_exit: bool,
@@ -50,12 +53,20 @@ pub struct Block {
     pub is_unlikely: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Jump {
     pub from: usize,
     pub to: usize,
     pub count: Option<u64>,
     pub falls_through: bool,
+    /// How much of its block's count would take it, to judge by other code. Used with samples only.
+    pub expected_share: Option<f64>,
+}
+
+impl Block {
+    fn timing(&self) -> Timing {
+        if let Evidence::Samples(timing) = self.evidence { timing } else { Timing::default() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,13 +75,23 @@ pub struct Counts {
     pub jumps: Vec<u64>,
 }
 
-pub fn infer(blocks: &[Block], jumps: &[Jump]) -> Counts {
+pub fn from_counts(blocks: &[Block], jumps: &[Jump]) -> Counts {
     let graph = Graph::new(blocks, jumps);
-    let mut counts = graph.cheapest_flow();
-    graph.connect_loops(&mut counts);
-    seep::into_unsampled_blocks(&graph, &mut counts);
-    graph.favour_fall_throughs(&mut counts);
+    let mut counts = graph.connected_flow();
+    seep::into_new_blocks(&graph, &mut counts);
     counts
+}
+
+pub fn from_samples(blocks: &[Block], jumps: &[Jump]) -> Counts {
+    let graph = Graph::new(blocks, jumps);
+    spread::expected_counts(&graph, &graph.connected_flow())
+}
+
+/// What the samples alone say about each jump.
+pub fn estimates(blocks: &[Block], jumps: &[Jump]) -> Vec<Estimate> {
+    let graph = Graph::new(blocks, jumps);
+    let flow = graph.connected_flow();
+    (0..jumps.len()).map(|jump| spread::estimate(&graph, &flow, jump)).collect()
 }
 
 struct Graph<'a> {
@@ -79,8 +100,6 @@ struct Graph<'a> {
     /// For each block, indices into `jumps`.
     outgoing: Vec<Vec<usize>>,
     incoming: Vec<Vec<usize>>,
-    /// The time that one execution of each block takes, in instructions.
-    durations: Vec<u64>,
 }
 
 impl<'a> Graph<'a> {
@@ -90,20 +109,17 @@ impl<'a> Graph<'a> {
             outgoing[jump.from].push(index);
             incoming[jump.to].push(index);
         }
-        let duration = |(block, incoming): (&Block, &Vec<usize>)| {
-            let is_target = block.is_entry || incoming.iter().any(|&jump| !jumps[jump].falls_through);
-            u64::from(block.instructions.max(1)) + if is_target { TAKEN_JUMP_DURATION } else { 0 }
-        };
-        let durations = blocks.iter().zip(&incoming).map(duration).collect();
-        Graph { blocks, jumps, outgoing, incoming, durations }
+        Graph { blocks, jumps, outgoing, incoming }
+    }
+
+    fn connected_flow(&self) -> Counts {
+        let mut counts = self.cheapest_flow();
+        self.connect_loops(&mut counts);
+        counts
     }
 
     fn cheapest_flow(&self) -> Counts {
-        let block_prices = self
-            .blocks
-            .iter()
-            .zip(&self.durations)
-            .map(|(block, &duration)| Price::of_block(block, duration));
+        let block_prices = self.blocks.iter().map(Price::of_block);
         let prices: Vec<Price> = block_prices.chain(self.jumps.iter().map(Price::of_jump)).collect();
         let largest = prices.iter().map(|price| price.estimate).max().unwrap_or(0);
         let scale = 1 << (u64::BITS - largest.leading_zeros()).saturating_sub(COUNT_BITS);
@@ -133,18 +149,6 @@ impl<'a> Graph<'a> {
         let mut counts =
             arcs.into_iter().map(|arcs| (flows[arcs].iter().sum::<i64>() as u64).saturating_mul(scale));
         Counts { blocks: counts.by_ref().take(self.blocks.len()).collect(), jumps: counts.collect() }
-    }
-
-    /// Noise should not overturn the compiler's layout, so each fall-through between sampled blocks is given a
-    /// part of its count's standard deviation.
-    fn favour_fall_throughs(&self, counts: &mut Counts) {
-        for (jump, count) in self.jumps.iter().zip(&mut counts.jumps) {
-            if jump.falls_through && matches!(self.blocks[jump.to].evidence, Evidence::Samples(_)) {
-                let most = counts.blocks[jump.from].min(counts.blocks[jump.to]);
-                let deviation = (most as f64 * SAMPLE_WEIGHT as f64 / self.durations[jump.to] as f64).sqrt();
-                *count = count.saturating_add((FALL_THROUGH_BONUS * deviation) as u64).min(most);
-            }
-        }
     }
 
     /// A loop is a flow all by itself, but it must have been entered and left. Gives each such island a thin

@@ -2,23 +2,23 @@
 //!
 //! A block's samples follow a Poisson law, so its price is the negative log-likelihood: leaving a sampled block
 //! without flow is very dear, while running through a short block that has no sample costs almost nothing.
-//! Costs are in tenths of an instruction's time.
+//! Costs are in hundredths of an instruction's time.
 
 use super::network::UNBOUNDED;
-use super::{Block, Evidence, Jump, SAMPLE_WEIGHT};
+use super::{Block, Evidence, Jump, SAMPLE_WEIGHT, Timing};
 
-const INSTRUCTION: i64 = 10;
+const INSTRUCTION: i64 = 100;
 const UNLIKELY: i64 = 100 * INSTRUCTION;
 /// Where nothing else decides, the compiler's layout is the best guess, and loops turn no more than they must.
-const FORWARD_JUMP: i64 = INSTRUCTION / 2;
+const FORWARD_JUMP: i64 = INSTRUCTION / 10;
 const BACKWARD_JUMP: i64 = 2 * INSTRUCTION;
 /// Code that a release adds is more often a check that fails than one that passes, so flow goes round it.
-const NEW_BLOCK: i64 = INSTRUCTION;
+const NEW_BLOCK: i64 = 2 * INSTRUCTION;
 /// A count that was measured is sooner too low than too high.
 const BELOW_KNOWN_COUNT: i64 = 200 * INSTRUCTION;
 const ABOVE_KNOWN_COUNT: i64 = 150 * INSTRUCTION;
 
-/// The slope of `count - estimate * ln(count)` for one instruction, up to so many eighths of the estimate.
+/// The slope of `count - estimate * ln(count)` for a tenth of an instruction, up to so many eighths of the estimate.
 const POISSON_SLOPES: &[(i64, i64)] =
     &[(1, -150), (2, -45), (4, -18), (6, -6), (8, -1), (12, 2), (20, 5), (40, 7)];
 
@@ -34,17 +34,20 @@ pub struct Price {
 }
 
 impl Price {
-    pub fn of_block(block: &Block, duration: u64) -> Price {
+    pub fn of_block(block: &Block) -> Price {
         let rarity = if block.is_unlikely { UNLIKELY } else { 0 };
-        let weight = duration as i64;
         match block.evidence {
-            Evidence::None if block.instructions == 0 => Price::linear(0),
-            Evidence::None => Price::linear(NEW_BLOCK + weight.min(NEW_BLOCK) + rarity),
+            Evidence::None if block.is_empty => Price::linear(0),
+            Evidence::None => Price::linear(NEW_BLOCK + rarity),
             Evidence::Count(count) => Price::around(count),
-            Evidence::Samples(0) => Price::linear(INSTRUCTION * weight + rarity),
-            Evidence::Samples(samples) => {
-                let estimate = samples.saturating_mul(SAMPLE_WEIGHT).div_ceil(duration);
-                Price { estimate, slopes: POISSON_SLOPES, weight, beyond: INSTRUCTION * weight }
+            Evidence::Samples(Timing { samples, duration }) => {
+                let tenths = (10.0 * duration).round() as i64;
+                let beyond = INSTRUCTION / 10 * tenths;
+                if samples == 0.0 {
+                    return Price::linear(beyond + rarity);
+                }
+                let estimate = (samples * SAMPLE_WEIGHT / duration).ceil() as u64;
+                Price { estimate, slopes: POISSON_SLOPES, weight: tenths, beyond }
             }
         }
     }
