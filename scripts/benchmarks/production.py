@@ -1,11 +1,11 @@
 """What the benchmarks of sampled and stale profiles share."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from .common import BOLT_PASSES, LLVM_BOLT, PROJECT, Program, table
+from .common import BOLT_PASSES, LLVM_BOLT, Program, table
 from .measure import Command, output_of
+from .simulated import simulate
 
 TRAINING_RUNS = 8
 
@@ -20,26 +20,17 @@ class Contest:
     builds: dict[str, Path]
 
     def by_time(self) -> None:
-        race: Command = [PROJECT / "workloads/race", self.program.name, str(self.program.bench.rounds)]
-        lines = [line.split() for line in output_of([*race, self.plain, *self.builds.values()]).splitlines()[1:]]
-        shares = shares_of_first([1 - float(ratio) for ratio, *_ in lines])
-        rows = ([label, " ± ".join(line[:2]), share] for label, line, share in zip(self.builds, lines, shares))
-        table(self.title, ["Build", "Run time against plain", "Share of the gain"], rows)
+        ratios = self.program.race(*self.builds.values(), baseline=self.plain)
+        self.show("Run time against plain", ratios)
 
     def by_cachegrind(self) -> None:
-        plain = self.cache_misses(self.plain)
-        ratios = [self.cache_misses(build) / plain for build in self.builds.values()]
-        shares = shares_of_first([1 - ratio for ratio in ratios])
-        rows = ([label, f"{ratio:.3f}", share] for label, ratio, share in zip(self.builds, ratios, shares))
-        table(self.title, ["Build", "Instruction cache misses against plain", "Share of the gain"], rows)
+        plain, *misses = (simulate(self.program, binary)[1] for binary in [self.plain, *self.builds.values()])
+        self.show("Instruction cache misses against plain", [f"{count / plain:.3f}" for count in misses])
 
-    def cache_misses(self, binary: Path) -> int:
-        wrapper, log = self.program.path("under-cachegrind"), self.program.path("cachegrind.log")
-        tool = "valgrind --tool=cachegrind --cache-sim=yes --I1=32768,8,64 --cachegrind-out-file=/dev/null"
-        wrapper.write_text(f'#!/bin/sh\nexec {tool} --log-file="$LOG" "$BINARY" "$@"\n')
-        wrapper.chmod(0o755)
-        output_of(["env", f"LOG={log}", f"BINARY={binary}", *self.program.run_command("measure", wrapper)])
-        return int(re.findall(r"I1 +misses: +([\d,]+)", log.read_text())[0].replace(",", ""))
+    def show(self, measure: str, ratios: list[str]) -> None:
+        """A ratio may be followed by its margin."""
+        shares = shares_of_first([1 - float(ratio.split()[0]) for ratio in ratios])
+        table(self.title, ["Build", measure, "Share of the gain"], zip(self.builds, ratios, shares, strict=True))
 
 
 def shares_of_first(gains: list[float]) -> list[str]:

@@ -21,8 +21,9 @@ def contests(bench: Bench) -> Iterator[Contest]:
         first = by_hotlink(program, "first-round", plain, recording, "--bat")
         builds = {
             "Exact counts": by_hotlink(program, "counted", plain, program.profile()),
-            "Samples": first,
-            "Samples of that build": by_hotlink(program, "second-round", plain, record(program, first)),
+            "Samples": by_hotlink(program, "sampled", plain, recording),
+            "Samples, with `bat`": first,
+            "Samples of that build, with `bat`": by_hotlink(program, "second-round", plain, record(program, first), "--bat"),
             "Samples, by perf2bolt and llvm-bolt": by_bolt(program, "bolt-sampled", plain, fdata),
         }
         yield Contest(f"Sampling {program}", program, plain, builds)

@@ -29,10 +29,12 @@ def contest(title: str, program: Program, old: Path, new: Path) -> Contest:
     fdata, yaml, hlprof = count(program, "old", old), program.path("old.yaml"), program.path("old.hlprof")
     output_of([LLVM_BOLT, old, f"-data={fdata}", f"-w={yaml}", "-o", "/dev/null"])
     output_of([program.bench.hotlink, "profile", "convert", fdata, "--binary", old, "-o", hlprof])
+    fresh = count(program, "new", new)
     builds = {
-        "Fresh profile": by_hotlink(program, "fresh", new, count(program, "new", new)),
+        "Fresh profile": by_hotlink(program, "fresh", new, fresh),
         "Old .hlprof": by_hotlink(program, "stale", new, hlprof),
         "Old .fdata, which has no hashes": by_hotlink(program, "stale-fdata", new, fdata),
+        "Fresh profile, by llvm-bolt": by_bolt(program, "bolt-fresh", new, fresh),
         "Old YAML, by llvm-bolt": by_bolt(program, "bolt-stale", new, yaml, "-infer-stale-profile"),
     }
     return Contest(title, program, new, builds)

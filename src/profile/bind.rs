@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 use super::annotate::Habits;
+use super::infer::JUMPS_PER_SAMPLE;
 use super::model::{Profile, total};
 use super::names::Names;
 use super::{Staleness, stale};
@@ -70,9 +71,10 @@ impl<'a> Binding<'a> {
         Binding { habits: binding.learn_habits(program), ..binding }
     }
 
-    /// Of the whole profile.
+    /// Of the whole profile, on the scale of the counts that annotation gives.
     pub fn weight(&self) -> u64 {
-        total(self.weights.iter().copied())
+        let samples = total(self.profile.samples.iter().map(|sample| sample.count));
+        total(self.weights.iter().copied().chain([samples.saturating_mul(JUMPS_PER_SAMPLE)]))
     }
 
     pub fn weight_of(&self, id: FunctionId) -> u64 {

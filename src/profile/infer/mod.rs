@@ -19,6 +19,8 @@ pub use spread::Estimate;
 
 /// The count that one sample stands for in a block whose duration is 1.
 const SAMPLE_WEIGHT: f64 = 1000.0;
+/// What a sample adds to the counts of all jumps, where a block takes a usual time.
+pub const JUMPS_PER_SAMPLE: u64 = SAMPLE_WEIGHT as u64 / 8;
 
 /// Larger counts are scaled down for the search, so that its sums cannot overflow.
 const COUNT_BITS: u32 = 36;
