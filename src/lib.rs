@@ -8,6 +8,7 @@ pub mod driver;
 mod elf;
 mod emit;
 mod error;
+mod goal;
 mod layout;
 mod lift;
 mod options;
@@ -28,12 +29,12 @@ pub use options::{BlockOrder, BuildId, FunctionOrder, HostOptions, Options};
 
 use debug::DebugInfo;
 use elf::{Image, Plan};
+use goal::Goal;
 use layout::{Addresses, Layout};
 use profile::Binding;
 use program::Program;
 use report::Report;
-use runtime::{Hook, Hugify, Runtime};
-use select::Goal;
+use runtime::{Hugify, Runtime};
 use unwind::Frames;
 
 /// A rewritten image, and what the host must pass on.
@@ -93,14 +94,7 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let instrumented = goal.runtime().map(|runtime| {
         runtime.complete(&program, &mut bodies, std::mem::take(&mut selection.ledgers), &mut addresses)
     });
-    let hugify = match options.wants_huge_pages().then(|| Hook::find(&program)).transpose()? {
-        Some(None) => {
-            warnings
-                .push("hugify: the library has no constructor to start from; give it an empty one".into());
-            None
-        }
-        hook => hook.flatten().map(|hook| Hugify::new(&program, hook, &mut bodies, &mut addresses)),
-    };
+    let hugify = Hugify::new(&program, options, &mut bodies, &mut addresses, &mut warnings)?;
     let mut layout =
         report.stage("assign addresses", || Layout::new(&program, bodies, addresses, plan.code_address))?;
     let debug = report.stage("update debug info", || debug.update(&program, &layout, &mut warnings))?;

@@ -4,24 +4,15 @@ use foldhash::HashMap;
 use rayon::prelude::*;
 
 use crate::debug::DebugInfo;
+use crate::goal::Goal;
 use crate::layout::{self, Arrangement, Body};
 use crate::lift::{Graph, lift};
-use crate::passes::{Optimizer, Price};
+use crate::passes::Optimizer;
+use crate::profile::Staleness;
 use crate::profile::counts::Ledger;
-use crate::profile::{Binding, Staleness};
 use crate::program::{FunctionId, Program, Reason};
 use crate::report::Stats;
-use crate::runtime::Runtime;
 use crate::{Options, passes};
-
-/// What a rewrite is for.
-pub enum Goal<'a> {
-    Optimize(Box<Binding<'a>>),
-    Instrument(Box<Runtime<'a>>),
-    Shuffle(u64),
-    /// Nothing moves.
-    Copy,
-}
 
 #[derive(Default)]
 pub struct Selection {
@@ -34,32 +25,6 @@ pub struct Selection {
     /// Without the direct transfers, whose forms are not final yet.
     pub after: Stats,
     pub staleness: Staleness,
-}
-
-impl<'a> Goal<'a> {
-    pub fn runtime(&self) -> Option<&Runtime<'a>> {
-        if let Goal::Instrument(runtime) = self { Some(runtime) } else { None }
-    }
-
-    pub fn weight(&self, id: FunctionId) -> u64 {
-        match self {
-            Goal::Optimize(binding) => binding.weight_of(id),
-            Goal::Instrument(_) | Goal::Shuffle(_) | Goal::Copy => 0,
-        }
-    }
-
-    fn price(&self) -> Price {
-        if let Goal::Optimize(binding) = self { Price::for_profile(binding.weight()) } else { Price::FREE }
-    }
-
-    /// Returns how often the function was entered.
-    fn annotate(&self, program: &Program, graph: &mut Graph) -> (u64, Staleness) {
-        if let Goal::Optimize(binding) = self { binding.annotate(program, graph) } else { Default::default() }
-    }
-
-    fn wants(&self, id: FunctionId) -> bool {
-        matches!(self, Goal::Instrument(_) | Goal::Shuffle(_)) || self.weight(id) > 0
-    }
 }
 
 /// One function, ready for layout.

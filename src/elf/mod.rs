@@ -22,6 +22,8 @@ pub use write::{NewSection, Writer};
 use crate::{Error, Result};
 use relocation::RelocationTable;
 
+pub const CODE_SECTION: &str = ".text.hotlink";
+
 /// Addresses above this are refused, so that no sum of an address and a size overflows.
 const ADDRESS_LIMIT: u64 = 1 << 56;
 
@@ -171,7 +173,7 @@ impl<'a> Image<'a> {
     /// Refuses what the rewrite would get wrong.
     pub fn check_rewritable(&self) -> Result<()> {
         let has = |name| self.section_named(name).is_some();
-        let cause = if has(crate::emit::CODE_SECTION) {
+        let cause = if has(CODE_SECTION) {
             "hotlink has already rewritten this file; start from the plain link"
         } else if has(".note.bolt_info") || has(".bolt.org.text") {
             "BOLT has already rewritten this file; start from the plain link"

@@ -2,8 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::CODE_SECTION;
-use crate::elf::{Access, Writer};
+use crate::elf::{Access, CODE_SECTION, Writer};
 use crate::layout::{Body, Content, Layout, Part, out_of_reach, vacated};
 use crate::program::Program;
 use crate::{Error, Result};

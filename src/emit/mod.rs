@@ -9,15 +9,13 @@ use rayon::prelude::*;
 
 pub use map::{AddressMap, FunctionMap, Piece, Role, Span, merge};
 
-use crate::elf::{Access, NewSection, Plan, Writer};
+use crate::elf::{Access, CODE_SECTION, NewSection, Plan, Writer};
 use crate::layout::{Layout, Target};
 use crate::profile::bat;
 use crate::program::Program;
 use crate::runtime::{Hugify, Instrumented};
 use crate::unwind::Tables;
 use crate::{Error, Options, Result};
-
-pub const CODE_SECTION: &str = ".text.hotlink";
 
 /// Unwind tables, and x86-64 code, hold signed 32-bit distances.
 const LARGEST_SPAN: u64 = 1 << 31;

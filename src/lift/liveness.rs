@@ -22,6 +22,15 @@ pub struct Liveness {
 impl Liveness {
     /// What becomes of `candidates` from the instruction at `address` on.
     pub fn at(program: &Program, address: u64, candidates: Registers) -> Liveness {
+        Liveness::search(program, address, candidates, false)
+    }
+
+    /// The same, except that it may stop at the first dead register. Most code soon overwrites one.
+    fn of_any(program: &Program, address: u64, candidates: Registers) -> Liveness {
+        Liveness::search(program, address, candidates, true)
+    }
+
+    fn search(program: &Program, address: u64, candidates: Registers, takes_any: bool) -> Liveness {
         let mut found = Liveness { dead: candidates, unread: candidates };
         // The start of each path, and the registers that still hold their first value there.
         let mut paths = ArrayVec::<(u64, Registers), 32>::from_iter([(address, candidates)]);
@@ -37,6 +46,11 @@ impl Liveness {
                 budget -= 1;
                 let (insn, effects) = program.arch.describe(bytes, address);
                 found.unread = found.unread - (open & effects.reads);
+                let overwritten = open & found.unread & effects.writes;
+                // Until the first path forks, what holds on it holds on all.
+                if takes_any && next == 1 && !overwritten.is_empty() {
+                    return Liveness { dead: overwritten, unread: overwritten };
+                }
                 open = open - effects.writes;
                 match insn.flow {
                     Flow::Next | Flow::Nop | Flow::Mark => {}
@@ -56,24 +70,6 @@ impl Liveness {
             }
         }
         Liveness { dead: found.dead & found.unread, ..found }
-    }
-
-    /// The same, except that it may stop at the first dead register. Most code soon overwrites one.
-    fn of_any(program: &Program, start: u64, candidates: Registers) -> Liveness {
-        let (mut bytes, mut address, mut unread) = (program.image.bytes_from(start), start, candidates);
-        while !bytes.is_empty() && !unread.is_empty() && address - start < BUDGET as u64 {
-            let (insn, effects) = program.arch.describe(bytes, address);
-            unread = unread - effects.reads;
-            let dead = unread & effects.writes;
-            if !dead.is_empty() {
-                return Liveness { dead, unread: dead };
-            }
-            if !matches!(insn.flow, Flow::Next | Flow::Nop | Flow::Mark) {
-                break;
-            }
-            (address, bytes) = (insn.end(), bytes.get(insn.len.into()..).unwrap_or_default());
-        }
-        Liveness::at(program, start, candidates)
     }
 
     /// A register that a long jump to a block can go through.

@@ -4,15 +4,14 @@ mod blocks;
 mod dispatch;
 mod graph;
 mod liveness;
+mod step;
 mod table;
 
 use std::collections::BTreeSet;
 
-pub use graph::{
-    Block, BlockId, Borrowed, CallCount, Destination, Edge, Exit, Graph, Inserted, JumpTable, NewCode, Place,
-    Source, Step,
-};
+pub use graph::{Block, BlockId, CallCount, Destination, Edge, Exit, Graph, JumpTable, Source};
 pub use liveness::Liveness;
+pub use step::{Borrowed, Inserted, NewCode, Place, Step};
 
 use crate::arch::{Code, Flow, Usage};
 use crate::program::{Function, FunctionId, Program, Reason};

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::FunctionId;
 use crate::arch::Arch;
 use crate::elf::{Image, Section, Symbol};
-use crate::sorted::starting_in;
+use crate::sorted::{overlapping, starting_in};
 use crate::unwind::Frames;
 
 /// A symbol's or an FDE's extent, joined with those that overlap it.
@@ -134,9 +134,8 @@ impl Extents {
     }
 
     pub fn islands_in(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        self.islands[self.islands.partition_point(|island| island.end <= range.start)..]
+        overlapping(&self.islands, &range, |island| island)
             .iter()
-            .take_while(move |island| island.start < range.end)
             .map(move |island| island.start.max(range.start)..island.end.min(range.end))
     }
 

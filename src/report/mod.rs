@@ -10,10 +10,11 @@ use serde::Serialize;
 
 pub use stats::Stats;
 
+use crate::goal::Goal;
 use crate::layout::{Layout, Part};
 use crate::profile::Fit;
 use crate::program::{FunctionId, Program, Reason};
-use crate::select::{Goal, Selection};
+use crate::select::Selection;
 use crate::{Error, Options, Result};
 
 #[derive(Default, Serialize)]

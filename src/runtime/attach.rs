@@ -4,6 +4,7 @@
 //! exactly as long as the process counts there, however it ends, and no descriptor stays behind.
 
 use super::assembler::{Assembler, Frame, Label};
+use super::{MAP_PRIVATE_ANONYMOUS, PROT_READ_WRITE};
 use crate::arch::micro::Micro::{
     self, Add, AddImmediate, Constant, Copy, Load, Multiply, ShiftLeft, ShiftRight, Store, Subtract,
 };
@@ -17,9 +18,7 @@ const O_RDWR_CREAT: i32 = 0o102;
 const O_CLOEXEC: i32 = 0o2000000;
 const F_OFD_SETLK: i32 = 37;
 const F_WRLCK: u64 = 1;
-const PROT_READ_WRITE: i32 = 3;
 const MAP_SHARED: i32 = 0x1;
-const MAP_PRIVATE_ANONYMOUS: i32 = 0x22;
 const MAP_FIXED: i32 = 0x10;
 const EOPNOTSUPP: i32 = 95;
 const PATH_MAX: i32 = 4096;

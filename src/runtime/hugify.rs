@@ -6,6 +6,7 @@
 
 use super::assembler::{Assembler, Frame};
 use super::hook::Hook;
+use super::{MAP_PRIVATE_ANONYMOUS, PROT_READ_WRITE};
 use crate::arch::micro::Micro::{
     self, Add, AddImmediate, Constant, Copy, Load, ShiftLeft, ShiftRight, Store, Subtract,
 };
@@ -16,14 +17,13 @@ use crate::elf::{HUGE_PAGE, Writer};
 use crate::layout::{Addresses, Body, Layout};
 use crate::lift::{NewCode, Place};
 use crate::program::{EntryId, Program};
+use crate::{Options, Result};
 
 const PAGE_BITS: u8 = HUGE_PAGE.ilog2() as u8;
 const MADV_HUGEPAGE: i32 = 14;
 const MADV_COLLAPSE: i32 = 25;
-const PROT_READ_WRITE: i32 = 3;
 const PROT_READ_EXEC: i32 = 5;
 const PROT_BTI: i32 = 0x10;
-const MAP_PRIVATE_ANONYMOUS: i32 = 0x22;
 const MREMAP_MAYMOVE_FIXED: i32 = 3;
 
 pub struct Hugify {
@@ -32,7 +32,22 @@ pub struct Hugify {
 }
 
 impl Hugify {
-    pub fn new(program: &Program, hook: Hook, bodies: &mut Vec<Body>, addresses: &mut Addresses) -> Hugify {
+    /// Adds the start-up code, if it is wanted.
+    pub fn new(
+        program: &Program,
+        options: &Options,
+        bodies: &mut Vec<Body>,
+        addresses: &mut Addresses,
+        warnings: &mut Vec<String>,
+    ) -> Result<Option<Hugify>> {
+        if !options.wants_huge_pages() {
+            return Ok(None);
+        }
+        let Some(hook) = Hook::find(program)? else {
+            warnings
+                .push("hugify: the library has no constructor to start from; give it an empty one".into());
+            return Ok(None);
+        };
         let machine = program.arch.machine();
         let [start, end, ..] = machine.variables;
         let used: Registers = machine.arguments.into_iter().chain(machine.variables).collect();
@@ -42,7 +57,7 @@ impl Hugify {
         let save = addresses.add_snippet(frame.saving_code(program.arch));
         let remap = addresses.add_snippet(remap(program.arch, frame));
         let code = frame.around(0, [save].into_iter().chain(loads).chain([remap]));
-        Hugify { start: hook.add_start(program, &code, bodies, addresses), hook }
+        Ok(Some(Hugify { start: hook.add_start(program, &code, bodies, addresses), hook }))
     }
 
     /// Extends the new code to the end of its last hot page.

@@ -12,7 +12,6 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 pub use assembler::Frame;
-pub use hook::Hook;
 pub use hugify::Hugify;
 
 use crate::arch::Registers;
@@ -25,7 +24,11 @@ use crate::profile::names::Names;
 use crate::program::{EntryId, Program};
 use crate::{Error, Options, Result};
 use attach::{Attach, Occasion};
+use hook::Hook;
 use trace::Trace;
+
+const PROT_READ_WRITE: i32 = 3;
+const MAP_PRIVATE_ANONYMOUS: i32 = 0x22;
 
 /// Code that is the same wherever it is used. The numbers index [`Addresses::snippets`].
 #[derive(Clone, Copy)]

@@ -1,0 +1,73 @@
+//! What a block is made of: the input's instructions, and those that passes add.
+
+use crate::arch::micro::Micro;
+use crate::arch::{Insn, Operand, Register};
+
+/// An instruction of a callee, which runs in place of a call and in its state.
+#[derive(Clone, Copy, Debug)]
+pub struct Borrowed {
+    /// Its flow is that of a call where the callee made a tail call.
+    pub insn: Insn,
+    pub operand: Option<Operand>,
+    pub call: Insn,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Step {
+    /// An index into the graph's instructions.
+    Input(u32),
+    /// That instruction with other bytes.
+    Edited(u32, [u8; 4]),
+    Inserted(Inserted),
+    /// An index into the graph's borrowed instructions.
+    Borrowed(u32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Inserted {
+    pub code: NewCode,
+    /// The input address before which it runs.
+    pub origin: u64,
+    /// How many bytes of stack new code holds when it starts.
+    pub depth: u16,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum NewCode {
+    Literal(&'static [u8]),
+    Micro(Micro, Option<Place>),
+    /// Code that the runtime assembled.
+    Snippet {
+        index: u8,
+        size: u16,
+    },
+    /// Loads the target of the indirect transfer at its origin, which has this length.
+    Capture {
+        len: u8,
+        to: Register,
+    },
+}
+
+/// An address that the runtime provides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// One of the function's own.
+    Counter(u32),
+    Slab,
+    State,
+    Header,
+    ImageStart,
+    /// The bounds of the huge pages that hold hot code.
+    HotStart,
+    HotEnd,
+}
+
+impl Step {
+    /// The index of the input's instruction behind it.
+    pub fn input(&self) -> Option<usize> {
+        match *self {
+            Step::Input(index) | Step::Edited(index, _) => Some(index as usize),
+            Step::Inserted(_) | Step::Borrowed(_) => None,
+        }
+    }
+}
