@@ -28,7 +28,7 @@ pub use error::{Error, Result};
 pub use options::{BlockOrder, BuildId, FunctionOrder, HostOptions, Options};
 
 use debug::DebugInfo;
-use elf::{Image, Plan};
+use elf::{Image, Plan, Writer};
 use goal::Goal;
 use layout::{Addresses, Layout};
 use profile::Binding;
@@ -85,11 +85,15 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
         report.stage("lift and arrange blocks", || select::select(&program, &goal, options, &debug));
     let mut bodies = std::mem::take(&mut selection.bodies);
     debug.keep_cold_code_above_entries(&program, &mut bodies);
-    let mut bodies = report.stage("order functions", || match goal {
+    let code_size = bodies.iter().map(|body| body.hot.size() + body.cold.size()).sum::<u64>();
+    let order = || match goal {
         Goal::Optimize(_) => layout::order_functions(bodies, options.reorder_functions),
         Goal::Shuffle(seed) => layout::shuffle_functions(&program, bodies, seed),
         Goal::Instrument(_) | Goal::Copy => bodies,
-    });
+    };
+    // Ordering uses one core, so the image is copied meanwhile.
+    let copy = || Writer::new(&image, &plan, &options.host, 3 * code_size);
+    let (mut bodies, writer) = report.stage("order functions", || rayon::join(order, copy));
     let mut addresses = Addresses::new(&program);
     let instrumented = goal.runtime().map(|runtime| {
         runtime.complete(&program, &mut bodies, std::mem::take(&mut selection.ledgers), &mut addresses)
@@ -99,7 +103,7 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
         report.stage("assign addresses", || Layout::new(&program, bodies, addresses, plan.code_address))?;
     let debug = report.stage("update debug info", || debug.update(&program, &layout, &mut warnings))?;
     let output = report
-        .stage("emit", || emit::emit(&program, &plan, options, &mut layout, instrumented, hugify, debug))?;
+        .stage("emit", || emit::emit(&program, writer, options, &mut layout, instrumented, hugify, debug))?;
     if options.verify {
         report.stage("verify", || verify::verify(bytes, &output))?;
     }

@@ -19,6 +19,7 @@ WORKLOAD = PROJECT / "workloads/workload"
 WORKLOADS = ["clang", "python", "sqlite", "ripgrep"]
 ARCHES = ["x86_64", "aarch64", "riscv64"]
 LLVM_BOLT = "/usr/lib/llvm-22/bin/llvm-bolt"
+HOSTS = {"built-in lld": [], "installed lld": ["linker=/usr/bin/ld.lld-22"]}
 BOLT_PASSES = [
     "-reorder-blocks=ext-tsp",
     "-reorder-functions=cdsort",
@@ -149,7 +150,7 @@ class Program:
 
 
 def build_hotlink() -> Path:
-    output_of(["cargo", "build", "--release", "--locked", "--manifest-path", PROJECT / "Cargo.toml"])
+    output_of(["cargo", "build", "--release", "--locked", "--features=lld", "--manifest-path", PROJECT / "Cargo.toml"])
     return PROJECT / "target/release/hotlink"
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from .common import Bench, Program, compared, table
+from .common import HOSTS, Bench, Program, compared, table
 from .measure import cost_of, output_of
 
 
@@ -13,16 +13,19 @@ def run(bench: Bench) -> None:
 
 
 def rows(program: Program) -> Iterator[list[str]]:
-    link = program.link_command("hotlink", f"profile={program.trained_folder()}")
+    profile = f"profile={program.trained_folder()}"
     bolt = cost_of(program.bolt_command("bolt", program.bolt_profile()))
     outputs = [program.path("hotlink"), program.path("bolt")]
 
-    # llvm-bolt is not charged for the -q link that it needs; hotlink is.
-    yield ["Time added to a plain link", *compared(program.seconds_added(link), bolt.seconds, "s")]
-    peak = cost_of(link, whole_tree=True).peak_bytes
-    yield ["Peak memory", *compared(peak / 1e9, bolt.peak_bytes / 1e9, "GB")]
+    program.plain()
     plain_peak = cost_of(program.link_command("plain"), whole_tree=True).peak_bytes
-    yield ["Peak memory against the plain link", f"{peak / plain_peak:.2f}", f"{bolt.peak_bytes / plain_peak:.2f}", ""]
+    for host, options in HOSTS.items():
+        link = program.link_command("hotlink", profile, *options)
+        # llvm-bolt is not charged for the -q link that it needs; hotlink is.
+        yield [f"Time added to a plain link, {host}", *compared(program.seconds_added(link), bolt.seconds, "s")]
+        peak = cost_of(link, whole_tree=True).peak_bytes
+        shares = compared(peak / plain_peak, bolt.peak_bytes / plain_peak, "times")
+        yield [f"Peak memory against the plain link's {plain_peak / 1e9:.2f} GB, {host}", *shares]
     yield ["Run time against the plain link", *program.race(*outputs), ""]
 
     plain_size = stripped(program.plain()).stat().st_size

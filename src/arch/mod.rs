@@ -37,8 +37,10 @@ pub fn bytes(slice: &[u8]) -> Bytes {
     slice.try_into().expect("no encoding is that long")
 }
 
-/// The condition of a branch, in a form that only its ISA reads.
+/// The condition of a branch, in a form that only its ISA reads. Packing it takes eight bytes off each item
+/// of a layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, packed(2))]
 pub struct Condition(u32);
 
 /// A direct transfer of control, whatever its length.

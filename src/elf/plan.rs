@@ -118,6 +118,10 @@ impl Plan {
         plan.find_holes(image, table_start + plan.header_count as u64 * PROGRAM_HEADER_SIZE, needed);
 
         let file_end = plan.loaded_end - plan.holes.iter().map(|hole| hole.cut).sum::<u64>();
+        // valgrind loses the symbols of two executable segments that share a page of the file.
+        let code_ends = image.loads().filter(|load| load.has(elf::PF_X)).map(|load| load.file_range().end);
+        let file_end =
+            code_ends.map(|end| plan.new_offset(end).next_multiple_of(0x1000)).fold(file_end, u64::max);
         let memory_end =
             image.loads().map(|segment| segment.address + segment.memory_size).max().unwrap_or(0);
         (plan.code_offset, plan.code_address) = plan.segment_after(file_end, memory_end, Access::Execute);

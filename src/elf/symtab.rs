@@ -83,7 +83,9 @@ impl Symtab {
         keep_locals: bool,
     ) -> Self {
         let mut symtab = Symtab { symbols: vec![Sym64::default()], strings: vec![0], local_count: 0 };
-        symtab.strings.reserve(table.strings.len());
+        let added_size: usize = edits.added.iter().map(|symbol| symbol.name.len() + 1).sum();
+        symtab.strings.reserve(table.strings.len() + added_size);
+        symtab.symbols.reserve(table.raw.len() + edits.added.len());
         let keep = |symtab: &mut Symtab, symbol: Symbol| {
             let raw = match edits.changed.get(&symbol.index) {
                 Some(None) => None,

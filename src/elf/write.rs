@@ -35,7 +35,7 @@ struct Placed<'a> {
 
 pub struct Writer<'a> {
     image: &'a Image<'a>,
-    plan: &'a Plan,
+    pub plan: &'a Plan,
     host: &'a HostOptions,
     /// The loaded part of the input without the pages that are cut out, and then the new segments.
     file: Vec<u8>,

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 pub use map::{AddressMap, FunctionMap, Piece, Role, Span, merge};
 
-use crate::elf::{Access, CODE_SECTION, NewSection, Plan, Writer};
+use crate::elf::{Access, CODE_SECTION, NewSection, Writer};
 use crate::layout::{Layout, Target};
 use crate::profile::bat;
 use crate::program::Program;
@@ -22,7 +22,7 @@ const LARGEST_SPAN: u64 = 1 << 31;
 
 pub fn emit(
     program: &Program,
-    plan: &Plan,
+    mut writer: Writer,
     options: &Options,
     layout: &mut Layout,
     mut instrumented: Option<Instrumented>,
@@ -33,17 +33,14 @@ pub fn emit(
         Hugify::claim_pages(layout);
     }
     let code_size = layout.range.end - layout.range.start;
-    let (mut writer, (tables, symbols)) = rayon::join(
-        || Writer::new(program.image, plan, &options.host, 3 * code_size),
-        || rayon::join(|| Tables::new(program, layout), || symbols::edits(program, layout)),
-    );
+    let (tables, symbols) = rayon::join(|| Tables::new(program, layout), || symbols::edits(program, layout));
     // The code names tables that follow it, so it is filled in last.
     writer.append_zeros(Access::Execute, CODE_SECTION, 64, code_size);
     code::place_jump_tables(layout, &mut writer);
     tables.write(program.frames, &mut writer);
 
     if let Some(instrumented) = &mut instrumented {
-        instrumented.append(program, plan, layout, &mut writer);
+        instrumented.append(program, layout, &mut writer);
     }
     if writer.end_address() - program.image.lowest_address() >= LARGEST_SPAN {
         return Err(too_large());

@@ -46,6 +46,7 @@ pub(super) fn build(mut draft: Draft, dispatches: &Dispatches) -> Result<Graph, 
         tables: dispatches.tables.iter().map(table).collect(),
         calls: Vec::new(),
         borrowed: Vec::new(),
+        inserted: Vec::new(),
         unwind: draft.unwind,
         code: draft.code,
     };
@@ -87,8 +88,11 @@ impl Builder<'_> {
         let insns = &code.insns[indices.clone()];
         let last = insns[insns.len() - 1];
         let terminator = Some(last).filter(|last| matches!(last.flow, Flow::Jump | Flow::Branch));
-        let is_alignment =
-            |insn: &&Insn| insn.flow == Flow::Nop && function.markers.binary_search(&insn.address).is_err();
+        let is_alignment = |insn: &&Insn| {
+            insn.flow == Flow::Nop
+                && function.markers.binary_search(&insn.address).is_err()
+                && function.labels.binary_search(&insn.address).is_err()
+        };
         let dropped =
             if terminator.is_some() { 1 } else { insns.iter().rev().take_while(is_alignment).count() };
         let step = |index: usize| match self.dispatches.edits.get(&index) {

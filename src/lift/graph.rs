@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use super::{Borrowed, Step};
+use super::{Borrowed, Inserted, Step, Steps};
 use crate::arch::{Code, Condition, Flow, Insn};
 use crate::program::FunctionId;
 use crate::unwind::Unwind;
@@ -33,6 +33,7 @@ pub struct Graph {
     /// What the profile says about calls and tail calls.
     pub calls: Vec<CallCount>,
     pub borrowed: Vec<Borrowed>,
+    pub inserted: Vec<Inserted>,
 }
 
 #[derive(Clone, Debug)]
@@ -41,7 +42,7 @@ pub struct Block {
     pub range: Range<u64>,
     pub source: Source,
     /// Everything but a direct jump or branch at its end, and alignment padding.
-    pub steps: Vec<Step>,
+    pub steps: Steps,
     /// That jump or branch.
     pub terminator: Option<Insn>,
     pub exit: Exit,
@@ -121,7 +122,7 @@ pub struct CallCount {
 }
 
 impl Block {
-    pub fn new(range: Range<u64>, steps: Vec<Step>, exit: Exit) -> Block {
+    pub fn new(range: Range<u64>, steps: Steps, exit: Exit) -> Block {
         let source = Source::Own;
         Block {
             range,
@@ -223,6 +224,12 @@ impl Graph {
         blocks.get(index)?.range.contains(&address).then_some(BlockId(index as u32))
     }
 
+    /// Whether the program may hold the address of an instruction, to patch it or to know it by a fault.
+    pub fn is_pointed_at(&self, address: u64) -> bool {
+        self.labels.binary_search_by_key(&address, |label| label.0).is_ok()
+            || self.entries.iter().any(|&id| self[id].range.start == address)
+    }
+
     /// The block that stands for `id` in the output.
     pub fn live(&self, id: BlockId) -> BlockId {
         self[id].replacement.unwrap_or(id)
@@ -236,6 +243,11 @@ impl Graph {
     pub fn borrow(&mut self, borrowed: Borrowed) -> Step {
         self.borrowed.push(borrowed);
         Step::Borrowed(self.borrowed.len() as u32 - 1)
+    }
+
+    pub fn insert(&mut self, inserted: Inserted) -> Step {
+        self.inserted.push(inserted);
+        Step::Inserted(self.inserted.len() as u32 - 1)
     }
 
     /// The input's instruction behind a step.

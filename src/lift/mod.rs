@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 
 pub use graph::{Block, BlockId, CallCount, Destination, Edge, Exit, Graph, JumpTable, Source};
 pub use liveness::Liveness;
-pub use step::{Borrowed, Inserted, NewCode, Place, Step};
+pub use step::{Borrowed, Inserted, NewCode, Place, Step, Steps};
 
 use crate::arch::{Code, Flow, Usage};
 use crate::program::{Function, FunctionId, Program, Reason};

@@ -12,13 +12,17 @@ pub struct Borrowed {
     pub call: Insn,
 }
 
+/// Most blocks are short enough to need no allocation.
+pub type Steps = smallvec::SmallVec<[Step; 6]>;
+
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
     /// An index into the graph's instructions.
     Input(u32),
     /// That instruction with other bytes.
     Edited(u32, [u8; 4]),
-    Inserted(Inserted),
+    /// An index into the graph's inserted code.
+    Inserted(u32),
     /// An index into the graph's borrowed instructions.
     Borrowed(u32),
 }

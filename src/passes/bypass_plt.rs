@@ -25,7 +25,8 @@ pub fn run(program: &Program, price: Price, graph: &mut Graph) {
             if price.is_worth(count, size.saturating_sub(own_call.len.into())) {
                 let borrow = |(insn, operand)| graph.borrow(Borrowed { insn, operand, call: own_call });
                 let steps: Vec<Step> = entry.into_iter().map(borrow).collect();
-                graph[id].steps.splice(index..=index, steps);
+                graph[id].steps.remove(index);
+                graph[id].steps.insert_from_slice(index, &steps);
             }
         }
     }

@@ -98,6 +98,7 @@ impl Pass {
             !crate::sorted::overlapping(&graph.code.atomics, &block.range, |range| range).is_empty();
         !block.is_glued
             && !is_in_atomic
+            && !graph.is_pointed_at(block.range.start)
             && !matches!(block.exit, Exit::Unreachable)
             && block.steps.iter().all(can_copy)
     }

@@ -6,10 +6,15 @@ use crate::program::Program;
 
 pub fn run(program: &Program, graph: &mut Graph) {
     let markers = &program.function(graph.function).markers;
-    let is_idle = |insn: &Insn| insn.flow == Flow::Nop && markers.binary_search(&insn.address).is_err();
     for id in graph.ids() {
-        let mut steps = std::mem::take(&mut graph[id].steps);
-        steps.retain(|step| !graph.insn(step).is_some_and(is_idle));
-        graph[id].steps = steps;
+        let is_idle = |insn: &Insn| {
+            insn.flow == Flow::Nop
+                && markers.binary_search(&insn.address).is_err()
+                && !graph.is_pointed_at(insn.address)
+        };
+        if graph.insns(&graph[id]).any(is_idle) {
+            let kept = graph[id].steps.iter().filter(|step| !graph.insn(step).is_some_and(is_idle));
+            graph[id].steps = kept.copied().collect();
+        }
     }
 }

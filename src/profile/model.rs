@@ -4,7 +4,6 @@
 
 use std::collections::BTreeSet;
 
-use foldhash::HashMap;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -185,30 +184,38 @@ impl Profile {
     }
 
     /// Adds profiles, which need not be canonical themselves. Counts saturate.
-    pub fn sum(parts: Vec<Profile>) -> Profile {
-        let mut functions: Vec<&Function> = parts.iter().flat_map(|part| &part.functions).collect();
+    pub fn sum(mut parts: Vec<Profile>) -> Profile {
+        let mut numbers: Vec<Vec<u32>> = parts.iter().map(|part| vec![0; part.functions.len()]).collect();
+        let mut functions = Vec::new();
+        for (part, profile) in parts.iter_mut().enumerate() {
+            functions
+                .extend(profile.functions.drain(..).enumerate().map(|(old, function)| (function, part, old)));
+        }
         functions.par_sort_unstable();
-        functions.dedup();
-        let numbers: HashMap<&Function, u32> = functions.iter().copied().zip(0..).collect();
 
-        let mut sum = Profile { functions: functions.into_iter().cloned().collect(), ..Profile::default() };
-        for part in &parts {
-            sum.events.extend(part.events.iter().cloned());
-            sum.coarse_sources |= part.coarse_sources;
-            let renumbered: Vec<u32> = part.functions.iter().map(|function| numbers[function]).collect();
-            let moved = |old: Location| match renumbered.get(old.function as usize) {
+        let mut sum = Profile::default();
+        for (function, part, old) in functions {
+            if sum.functions.last() != Some(&function) {
+                sum.functions.push(function);
+            }
+            numbers[part][old] = sum.functions.len() as u32 - 1;
+        }
+        for (mut part, numbers) in parts.into_iter().zip(numbers) {
+            let moved = |old: Location| match numbers.get(old.function as usize) {
                 Some(&function) => Location { function, ..old },
                 None => Location::OUTSIDE,
             };
-            let branches = part.branches.iter().filter(|branch| branch.count > 0);
-            sum.branches.extend(branches.map(|old| Branch {
-                from: moved(old.from),
-                to: moved(old.to),
-                ..*old
-            }));
-            let samples = part.samples.iter().filter(|sample| sample.count > 0);
-            sum.samples.extend(samples.map(|old| Sample { at: moved(old.at), ..*old }));
+            for branch in &mut part.branches {
+                (branch.from, branch.to) = (moved(branch.from), moved(branch.to));
+            }
+            part.samples.iter_mut().for_each(|sample| sample.at = moved(sample.at));
+            sum.branches.append(&mut part.branches);
+            sum.samples.append(&mut part.samples);
+            sum.events.append(&mut part.events);
+            sum.coarse_sources |= part.coarse_sources;
         }
+        sum.branches.retain(|branch| branch.count > 0);
+        sum.samples.retain(|sample| sample.count > 0);
 
         sum.branches.par_sort_unstable_by_key(|branch| (branch.from, branch.to));
         sum.branches.dedup_by(|next, kept| {
@@ -239,4 +246,8 @@ fn run_of<T>(sorted: &[T], function: u32, function_of: impl Fn(&T) -> u32) -> &[
 /// Adds counts without overflow.
 pub fn total(counts: impl IntoIterator<Item = u64>) -> u64 {
     counts.into_iter().fold(0, u64::saturating_add)
+}
+
+pub fn increase(sum: &mut u64, count: u64) {
+    *sum = sum.saturating_add(count);
 }

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::FunctionId;
 use crate::arch::Arch;
 use crate::elf::{Image, Section, Symbol};
-use crate::sorted::{overlapping, starting_in};
+use crate::sorted::{Starts, overlapping, starting_in};
 use crate::unwind::Frames;
 
 /// A symbol's or an FDE's extent, joined with those that overlap it.
@@ -22,8 +22,8 @@ pub struct Fragment {
 
 pub(super) struct Extents {
     pub fragments: Vec<Fragment>,
-    /// The fragments' starts, for a search that stays in cache.
-    starts: Vec<u64>,
+    /// Those of the fragments.
+    starts: Starts,
     /// What is neither a fragment nor padding: PLT entries, data, and code with no symbol.
     pub gaps: Vec<Range<u64>>,
     /// Function symbols by address. Of aliases, the best name comes first.
@@ -69,7 +69,7 @@ impl Extents {
         marks.par_sort_unstable();
         objects.par_sort_unstable();
 
-        let (fragments, starts, gaps) = (Vec::new(), Vec::new(), Vec::new());
+        let (fragments, starts, gaps) = Default::default();
         let mut extents = Extents {
             fragments,
             starts,
@@ -82,7 +82,7 @@ impl Extents {
         for section in image.loaded_sections().filter(|section| section.is_code()) {
             extents.divide(section, arch, frames);
         }
-        extents.starts = extents.fragments.iter().map(|fragment| fragment.range.start).collect();
+        extents.starts = Starts::new(extents.fragments.iter().map(|fragment| fragment.range.start).collect());
         extents
     }
 
@@ -129,7 +129,7 @@ impl Extents {
     }
 
     pub fn index_at(&self, address: u64) -> Option<usize> {
-        let index = self.starts.partition_point(|&start| start <= address).checked_sub(1)?;
+        let index = self.starts.last_up_to(address)?;
         (address < self.fragments[index].padded_end).then_some(index)
     }
 

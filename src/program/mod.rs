@@ -258,8 +258,9 @@ impl<'a> Program<'a> {
         }
         // A branch to the padding after a function goes on to whatever follows that.
         let padded_end = self.fragment_at(range.start).map_or(range.end, |fragment| fragment.padded_end);
-        for insn in code.insns[first..].iter_mut().filter(|insn| insn.is_direct()) {
-            if (range.end..padded_end).contains(&insn.target) {
+        let padding = padded_end.saturating_sub(range.end);
+        for insn in &mut code.insns[first..] {
+            if insn.target.wrapping_sub(range.end) < padding && insn.is_direct() {
                 insn.target = padded_end;
             }
         }

@@ -56,8 +56,9 @@ impl Scan {
         decode_overlapping(program, &range, code);
 
         let leaves =
-            |insn: &&Insn| insn.flow == Flow::Call || (insn.is_direct() && !range.contains(&insn.target));
-        scan.transfers.extend(code.insns.iter().filter(leaves));
+            |insn: &Insn| (insn.flow == Flow::Call) | (insn.is_direct() & !range.contains(&insn.target));
+        keep_only(&mut code.insns, leaves);
+        scan.transfers = code.insns.clone();
         for operand in &code.operands {
             if operand.anchor != 0 && !range.contains(&operand.anchor) {
                 scan.links.push(operand.anchor);
@@ -120,13 +121,28 @@ impl Scan {
     }
 }
 
+/// As `retain`, but with no branch on the outcome, which no processor would predict.
+fn keep_only(insns: &mut Vec<Insn>, is_wanted: impl Fn(&Insn) -> bool) {
+    let mut kept = 0;
+    for index in 0..insns.len() {
+        let insn = insns[index];
+        insns[kept] = insn;
+        kept += usize::from(is_wanted(&insn));
+    }
+    insns.truncate(kept);
+}
+
 /// A branch into the middle of an instruction shows that some code was misread, as happens after data. Reads
 /// on from each such target, far enough for the two readings to meet, so that no reference is missed.
 fn decode_overlapping(program: &Program, range: &Range<u64>, code: &mut Code) {
     const WINDOW: u64 = 256;
-    let is_inner = |insn: &&Insn| insn.is_direct() && range.contains(&insn.target);
-    let targets = code.insns.iter().filter(is_inner).map(|insn| insn.target);
-    let misread: Vec<u64> = targets.filter(|&target| code.index_of(target).is_none()).collect();
+    let mut starts = vec![false; (range.end - range.start) as usize + 1];
+    let outside = starts.len() - 1;
+    let offset = |address: u64| (address.wrapping_sub(range.start) as usize).min(outside);
+    starts[outside] = true;
+    code.insns.iter().for_each(|insn| starts[offset(insn.address)] = true);
+    let strays = code.insns.iter().filter(|insn| !starts[offset(insn.target)] && insn.is_direct());
+    let misread: Vec<u64> = strays.map(|insn| insn.target).collect();
     for target in misread {
         let flaw = code.flaw;
         program.arch.decode(program.image, target..range.end.min(target + WINDOW), code);

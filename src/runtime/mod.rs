@@ -16,7 +16,7 @@ pub use hugify::Hugify;
 
 use crate::arch::Registers;
 use crate::arch::micro::Micro;
-use crate::elf::{Access, Plan, Writer};
+use crate::elf::{Access, Writer};
 use crate::layout::{Addresses, Body, Layout, RuntimeAddresses};
 use crate::lift::{Inserted, Liveness, NewCode, Place};
 use crate::profile::counts::{self, Geometry, Ledger};
@@ -173,10 +173,10 @@ impl<'a> Runtime<'a> {
 
 impl Instrumented<'_> {
     /// Adds the description, the counters and the state to the output.
-    pub fn append(&mut self, program: &Program, plan: &Plan, layout: &mut Layout, writer: &mut Writer) {
+    pub fn append(&mut self, program: &Program, layout: &mut Layout, writer: &mut Writer) {
         let runtime = self.runtime;
         let counters = self.ledgers.iter().map(|ledger| u64::from(ledger.counters)).sum();
-        let geometry = Geometry::new(runtime.table_bits, counters, plan.page_size);
+        let geometry = Geometry::new(runtime.table_bits, counters, writer.plan.page_size);
         let landings = self.landings(program, layout);
         let ledgers = std::mem::take(&mut self.ledgers);
         let (id, head) = counts::head(program.image, &runtime.names, landings, ledgers, &geometry);

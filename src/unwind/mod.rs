@@ -57,6 +57,13 @@ impl Unwind {
         )
     }
 
+    /// Whether all its instructions unwind as a function's first does, and none catches anything.
+    pub fn is_trivial(&self, frames: &Frames) -> bool {
+        let initial = frames.cies[self.cie].prelude.as_ref().map(|prelude| &prelude.state);
+        self.handlers.is_none()
+            && self.rows.overlapping(0..u64::MAX).iter().all(|row| Some(&row.state) == initial)
+    }
+
     /// Whether the stack is as it is at a function's entry.
     pub fn has_no_frame_at(&self, frames: &Frames, address: u64) -> bool {
         self.rows.at(address).is_some_and(|row| frames.cies[self.cie].has_entry_cfa(row))

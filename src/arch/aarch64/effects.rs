@@ -135,6 +135,10 @@ impl Fields {
                 hint if hint >> 3 == field(PACIASP, 8, 4) => reading(set([LR, SP])),
                 _ => reading(Registers::NONE),
             },
+            // The guarded control stack grows with each call, as the other does on x86-64.
+            0xd5 if word & 0xffdf_ffe0 == 0xd51b_2520 || word & 0xffdf_ff00 == 0xd50b_7700 => {
+                Effects::new(Op::Fetch, set([d, SP]), Registers::NONE).clobbering(set([d]))
+            }
             0xd5 => Effects::new(Op::Fetch, set([d, (d + 1) % 32]), Registers::NONE).clobbering(set([d])),
             0x34..=0x37 | 0xb4..=0xb7 => reading(set([d])),
             _ => reading(Registers::ALL),

@@ -148,7 +148,10 @@ impl Arch for AArch64 {
     }
 
     fn call_instead(&self, jump: &[u8]) -> Option<Bytes> {
-        (word(jump) & !(31 << 5) == BR).then(|| words([word(jump) | 1 << 21]))
+        // Only through these two may a jump land on the mark that a call needs.
+        let lands_alike =
+            self.facts().entry_mark.is_empty() || matches!(super::field(word(jump), 5, 5), 16 | 17);
+        (word(jump) & !(31 << 5) == BR && lands_alike).then(|| words([word(jump) | 1 << 21]))
     }
 
     /// Cortex-A53 erratum 835769: a 64-bit multiply-accumulate can go wrong right after a load or a store.

@@ -5,7 +5,7 @@ use iced_x86::{
     RflagsBits,
 };
 
-use super::{CARRY, OTHER_FLAGS, RAX, RDX};
+use super::{CARRY, OTHER_FLAGS, RAX, RDX, RSP};
 use crate::arch::{Effects, Memory, Op, Register, Registers, Width};
 
 fn register(register: iced_x86::Register) -> Option<Register> {
@@ -29,6 +29,13 @@ pub(super) fn of(instruction: &Instruction, factory: &mut InstructionInfoFactory
         }
     }
     add_flags(instruction, &mut effects);
+    // The shadow stack's pointer tells the depth of calls too.
+    if matches!(
+        instruction.mnemonic(),
+        Mnemonic::Rdsspd | Mnemonic::Rdsspq | Mnemonic::Incsspd | Mnemonic::Incsspq
+    ) {
+        effects.reads |= Registers::of(&[RSP]);
+    }
     // A function that is called through a pointer, or through the GOT, follows the ABI and takes no flags.
     if instruction.is_call_near_indirect()
         || (instruction.is_jmp_near_indirect() && instruction.is_ip_rel_memory_operand())

@@ -4,11 +4,12 @@
 //! prefix, the opcode and the byte after it settle both, and a program has only a few thousand such beginnings.
 //! Looking one up is several times quicker than decoding it.
 
+use std::hint::select_unpredictable;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use iced_x86::{FlowControl, Instruction};
 
-use crate::arch::{Flow, Insn, sign_extend};
+use crate::arch::{Flow, Insn};
 
 /// No REX prefix or one of 16, with or without the escape byte, and two more bytes.
 const BEGINNINGS: usize = (17 * 2) << 16;
@@ -71,16 +72,15 @@ impl Beginning {
 }
 
 impl Lengths {
+    #[inline]
     pub fn get(&self, bytes: &[u8], address: u64) -> Option<Insn> {
         let entry = self.0[Beginning::of(bytes)?.index].load(Relaxed);
         let (len, (flow, size)) = (entry & 0xf, KINDS[usize::from(entry >> 4 & 7)]);
-        let insn = Insn { address, target: 0, len, flow };
-        if size == 0 {
-            return (len > 0).then_some(insn);
-        }
-        let field = u32::from_le_bytes(*bytes.get(usize::from(len - size)..)?.first_chunk()?);
-        let distance = sign_extend(field.into(), 8 * u32::from(size));
-        Some(Insn { target: insn.end().wrapping_add_signed(distance), ..insn })
+        // Which instructions have a target cannot be predicted, so all are treated as if they had one.
+        let field = i64::from_le_bytes(*bytes.get(usize::from(len - size)..)?.first_chunk()?);
+        let unused = (64 - 8 * u32::from(size)) % 64;
+        let target = (address + u64::from(len)).wrapping_add_signed(field << unused >> unused);
+        (len > 0).then_some(Insn { address, target: select_unpredictable(size > 0, target, 0), len, flow })
     }
 
     /// `bytes` start with `instruction`.

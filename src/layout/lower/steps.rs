@@ -30,7 +30,7 @@ impl Lowering<'_> {
                     self.lower_insn(block, insn, &operands[..count])?;
                 }
                 Step::Borrowed(index) => self.lower_borrowed(block, &graph.borrowed[index as usize])?,
-                Step::Inserted(inserted) => self.lower_inserted(&inserted)?,
+                Step::Inserted(index) => self.lower_inserted(&graph.inserted[index as usize])?,
                 Step::Edited(index, bytes) => self.push(standing_for(
                     &graph.code.insns[index as usize],
                     block.source,

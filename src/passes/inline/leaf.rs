@@ -50,9 +50,13 @@ impl<'a> Leaves<'a> {
         if is_watched || function.size() > LARGEST || function.entries.len() > 1 || program.makes_calls(id) {
             return None;
         }
+        // Hand-written code has labels that a signal handler may compare with the address of a fault.
+        let symbols = program.function_symbols_in(&function.fragments[0]);
+        if function.entries[0].keeps_address || symbols.iter().any(|symbol| symbol.size == 0) {
+            return None;
+        }
         let (mut graph, entered) = (self.load)(id)?;
-        let has_handlers = graph.unwind.as_ref().is_some_and(|unwind| unwind.handlers.is_some());
-        if has_handlers
+        if graph.unwind.as_ref().is_some_and(|unwind| !unwind.is_trivial(program.frames))
             || graph.landings().count() > 1
             || !graph.code.atomics.is_empty()
             || graph.code.has_pairs()

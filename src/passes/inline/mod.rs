@@ -12,7 +12,9 @@ pub use leaf::{Leaves, can_borrow};
 
 use super::Price;
 use crate::arch::{Flow, Insn};
-use crate::lift::{Block, BlockId, Borrowed, CallCount, Destination, Edge, Exit, Graph, Source};
+use crate::lift::{
+    Block, BlockId, Borrowed, CallCount, Destination, Edge, Exit, Graph, Liveness, Source, Steps,
+};
 use crate::program::{FunctionId, Program};
 use leaf::Leaf;
 
@@ -68,13 +70,16 @@ pub fn run(program: &Program, leaves: &Leaves, price: Price, graph: &mut Graph) 
 fn can_replace(program: &Program, graph: &Graph, call: &Insn) -> bool {
     // A mark after a call is where `longjmp` comes back to, and with nothing after it a call does not return.
     let next = graph.code.index_of(call.end()).map(|index| graph.code.insns[index].flow);
-    program.makes_plain_call(call) && next.is_some_and(|flow| flow != Flow::Mark)
+    let link = program.arch.facts().call_registers - program.arch.facts().frame_registers;
+    program.makes_plain_call(call)
+        && next.is_some_and(|flow| flow != Flow::Mark)
+        && Liveness::at(program, call.end(), link).unread == link
 }
 
 /// Ends a block before the call at `index`, and returns a block for the rest.
 fn split(graph: &mut Graph, id: BlockId, index: usize, call: Insn) -> BlockId {
     let block = &mut graph[id];
-    let steps = block.steps.split_off(index + 1);
+    let steps = block.steps.drain(index + 1..).collect();
     block.steps.pop();
     let exit = std::mem::replace(&mut block.exit, Exit::Unreachable);
     let mut rest =
@@ -98,7 +103,7 @@ impl Site<'_> {
     }
 
     fn block(&self, address: u64, count: u64, exit: Exit) -> Block {
-        Block { source: Source::Callee(address), count, ..Block::new(self.call.range(), Vec::new(), exit) }
+        Block { source: Source::Callee(address), count, ..Block::new(self.call.range(), Steps::new(), exit) }
     }
 
     fn back(&self, count: u64) -> Exit {

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 
 use crate::arch::micro::{CounterForm, Micro};
 use crate::arch::{Flow, Insn, Registers};
-use crate::lift::{Block, BlockId, Destination, Edge, Exit, Graph, Inserted, NewCode, Place, Step};
+use crate::lift::{Block, BlockId, Destination, Edge, Exit, Graph, Inserted, NewCode, Place, Steps};
 use crate::profile::counts::{Account, Ledger};
 use crate::profile::sketch::Sketch;
 use crate::program::{Program, Reason};
@@ -74,16 +74,15 @@ pub fn instrument(
     let Instrumenter { mut insertions, detours, .. } = this;
     insertions.sort_by_key(|&(block, position, _)| (block, position));
     for group in insertions.chunk_by(|a, b| a.0 == b.0) {
-        let steps = &mut graph[group[0].0].steps;
-        let len = steps.len() + group.iter().map(|(.., code)| code.len()).sum::<usize>();
-        let mut old = std::mem::replace(steps, Vec::with_capacity(len)).into_iter().enumerate().peekable();
-        for (_, position, code) in group {
-            steps.extend(
-                std::iter::from_fn(|| old.next_if(|(index, _)| index < position)).map(|(_, step)| step),
-            );
-            steps.extend(code.iter().copied().map(Step::Inserted));
+        let old = std::mem::take(&mut graph[group[0].0].steps);
+        let len = old.len() + group.iter().map(|(.., code)| code.len()).sum::<usize>();
+        let (mut steps, mut copied) = (Steps::with_capacity(len), 0);
+        for &(_, position, ref code) in group {
+            steps.extend_from_slice(&old[std::mem::replace(&mut copied, position)..position]);
+            steps.extend(code.iter().map(|&inserted| graph.insert(inserted)));
         }
-        steps.extend(old.map(|(_, step)| step));
+        steps.extend_from_slice(&old[copied..]);
+        graph[group[0].0].steps = steps;
     }
     Ok((ledger, add_detours(program, graph, detours)))
 }
@@ -297,11 +296,8 @@ fn add_detours(program: &Program, graph: &mut Graph, detours: Vec<(Meaning, Vec<
             program.arch.landing_mark(program.image.bytes_from(origin))
         };
         let mark = (!mark.is_empty()).then_some(Inserted { code: NewCode::Literal(mark), origin, depth: 0 });
-        graph.blocks.push(Block::new(
-            origin..origin,
-            mark.into_iter().chain(code).map(Step::Inserted).collect(),
-            Exit::Goto(Edge { to, count: 0 }),
-        ));
+        let steps = mark.into_iter().chain(code).map(|inserted| graph.insert(inserted)).collect();
+        graph.add_block(Block::new(origin..origin, steps, Exit::Goto(Edge { to, count: 0 })));
         order.push(key);
     }
     for (index, table) in graph.tables.iter_mut().enumerate() {

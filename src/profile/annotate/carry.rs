@@ -1,10 +1,11 @@
 //! Carries the counts of a function that has changed over to the blocks that can be recognised.
 
-use super::tally::{Tally, block_starting_at, increase};
+use super::tally::{Tally, block_starting_at};
 use super::{Member, Staleness};
 use crate::arch::Flow;
 use crate::lift::Graph;
 use crate::profile::bind::Binding;
+use crate::profile::model::increase;
 use crate::profile::model::{Branch, total};
 use crate::profile::sketch::Sketch;
 use crate::profile::stale::blocks::{Outline, pair};

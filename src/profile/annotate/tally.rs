@@ -10,7 +10,7 @@ use foldhash::HashMap;
 
 use crate::arch::Flow;
 use crate::lift::{BlockId, CallCount, Destination, Edge, Exit, Graph};
-use crate::profile::model::total;
+use crate::profile::model::{increase, total};
 use crate::program::{FunctionId, Program};
 
 const LONGEST_PATH: usize = 6;
@@ -222,8 +222,4 @@ impl Tally {
 
 pub fn block_starting_at(graph: &Graph, address: u64) -> Option<BlockId> {
     graph.block_at(address).filter(|&id| graph[id].range.start == address)
-}
-
-pub fn increase(sum: &mut u64, count: u64) {
-    *sum = sum.saturating_add(count);
 }

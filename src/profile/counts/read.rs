@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -9,15 +10,15 @@ use foldhash::HashMap;
 use memmap2::{Mmap, MmapOptions};
 use rayon::prelude::*;
 
-use super::{Account, Description, Header, Index, MAGIC, MOST_SLABS, Record, SLOT_SIZE, VERSION, id_of};
+use super::{Account, Description, Header, Index, MAGIC, MOST_SLABS, Record, VERSION, id_of};
 use crate::elf::integer;
 use crate::profile::binary::fault;
-use crate::profile::model::{Branch, Function, Location, Profile, Shape, total};
+use crate::profile::model::{Branch, Function, Location, Profile, Shape, increase, total};
+use crate::sorted::Starts;
 use crate::{Error, Result};
 
 /// No part of a description unpacks to more.
 const LARGEST_PART: u64 = 1 << 30;
-const COUNTERS_PER_READ: usize = 1 << 14;
 const DAMAGED: &str = "the profile is truncated or damaged";
 
 /// A file whose head has been checked.
@@ -27,9 +28,8 @@ pub(super) struct CountsFile<'p> {
     head: Mmap,
     /// The hash of the code that was instrumented.
     pub code: u64,
-    slabs: std::iter::StepBy<std::ops::Range<u64>>,
+    slabs: std::iter::StepBy<Range<u64>>,
     table_size: usize,
-    counters: usize,
 }
 
 /// Counts between offsets in the image. A target of 0 is outside it.
@@ -89,15 +89,7 @@ impl<'p> CountsFile<'p> {
             return Err(fault(path, DAMAGED));
         }
         let slabs = (first..len).step_by(slab_size as usize);
-        Ok(CountsFile {
-            path,
-            file,
-            code: description.code,
-            head,
-            slabs,
-            table_size: table_size as usize,
-            counters: counters as usize,
-        })
+        Ok(CountsFile { path, file, code: description.code, head, slabs, table_size: table_size as usize })
     }
 
     pub fn index(&self) -> Result<Index> {
@@ -105,52 +97,66 @@ impl<'p> CountsFile<'p> {
         bytes.and_then(|bytes| postcard::from_bytes(&bytes).ok()).ok_or_else(|| fault(self.path, DAMAGED))
     }
 
-    /// The sums over all slabs: of the counters, and of the traced pairs by key.
-    fn sum_slabs(&self) -> Result<(Vec<u64>, HashMap<u64, u64>)> {
-        let (mut counters, mut pairs) = (vec![0u64; self.counters], HashMap::<u64, u64>::default());
-        let (mut table, mut words) = (vec![0; self.table_size], vec![[0; 8]; COUNTERS_PER_READ]);
-        for offset in self.slabs.clone() {
-            self.file.read_exact_at(&mut table, offset).map_err(Error::io(self.path))?;
-            for slot in table.chunks_exact(SLOT_SIZE as usize).filter(|slot| slot[..8] != [0; 8]) {
-                let count = pairs.entry(integer(&slot[..8], false)).or_default();
-                *count = count.saturating_add(integer(&slot[8..], false));
-            }
-            let offsets = (offset + self.table_size as u64..).step_by(8 * COUNTERS_PER_READ);
-            for (sums, offset) in counters.chunks_mut(COUNTERS_PER_READ).zip(offsets) {
-                let words = &mut words[..sums.len()];
-                self.file.read_exact_at(words.as_flattened_mut(), offset).map_err(Error::io(self.path))?;
-                for (sum, word) in sums.iter_mut().zip(words) {
-                    *sum = sum.saturating_add(u64::from_le_bytes(*word));
-                }
-            }
+    /// Passes on the words at an offset in each slab.
+    fn read_slabs(&self, start: usize, count: usize, mut add: impl FnMut(&[[u8; 8]])) -> Result<()> {
+        let mut words = vec![[0; 8]; count];
+        for slab in self.slabs.clone() {
+            self.file
+                .read_exact_at(words.as_flattened_mut(), slab + start as u64)
+                .map_err(Error::io(self.path))?;
+            add(&words);
         }
-        Ok((counters, pairs))
+        Ok(())
+    }
+
+    /// The indirect transfers.
+    fn traced(&self, index: &Index) -> Result<Counts> {
+        let mut pairs = HashMap::<u64, u64>::default();
+        self.read_slabs(0, self.table_size / 8, |words| {
+            for &[key, count] in words.as_chunks().0.iter().filter(|[key, _]| *key != [0; 8]) {
+                increase(pairs.entry(u64::from_le_bytes(key)).or_default(), u64::from_le_bytes(count));
+            }
+        })?;
+        let call = |(key, count): (u64, u64)| {
+            let (site, target) = ((key >> 32) as u32, key as u32);
+            let landing = index.landings.binary_search_by_key(&target, |landing| landing.0);
+            (site, landing.map_or(target, |at| index.landings[at].1), count)
+        };
+        Ok(Counts { calls: pairs.into_iter().map(call).collect(), ..Counts::default() })
+    }
+
+    /// `counters` are the numbers of those that the chunk describes.
+    fn chunk(&self, counters: Range<usize>, packed: &[u8]) -> Result<Counts> {
+        let mut sums = vec![0; counters.len()];
+        self.read_slabs(self.table_size + 8 * counters.start, counters.len(), |words| {
+            sums.iter_mut().zip(words).for_each(|(sum, word)| increase(sum, u64::from_le_bytes(*word)));
+        })?;
+        if sums.iter().all(|&count| count == 0) {
+            return Ok(Counts::default());
+        }
+        Counts::of_chunk(&sums, packed).ok_or_else(|| fault(self.path, DAMAGED))
     }
 
     fn profile(&self) -> Result<Profile> {
-        let (index, sums) = rayon::join(|| self.index(), || self.sum_slabs());
-        let (index, (counters, pairs)) = (index?, sums?);
-        let mut rest = &counters[..];
         let description = description_in(&self.head).ok_or_else(|| fault(self.path, DAMAGED))?;
-        let chunks = description
-            .chunks
-            .iter()
-            .filter_map(|(count, packed)| Some((rest.split_off(..*count as usize)?, packed)));
-        let busy: Vec<_> = chunks.filter(|(counters, _)| counters.iter().any(|&count| count > 0)).collect();
-        let parts: Option<Vec<Counts>> =
-            busy.into_par_iter().map(|(counters, packed)| Counts::of_chunk(counters, packed)).collect();
-        let mut parts = parts.ok_or_else(|| fault(self.path, DAMAGED))?;
-
-        let mut traced = Counts::default();
-        for (key, count) in pairs {
-            let (site, target) = ((key >> 32) as u32, key as u32);
-            let landing = index
-                .landings
-                .binary_search_by_key(&target, |landing| landing.0)
-                .map_or(target, |at| index.landings[at].1);
-            traced.calls.push((site, landing, count));
-        }
-        parts.push(traced);
+        let mut end = 0;
+        let chunks: Vec<_> = (description.chunks.iter())
+            .map(|&(count, packed)| {
+                end += count as usize;
+                (end - count as usize..end, packed)
+            })
+            .collect();
+        let (index, parts) = rayon::join(
+            || self.index(),
+            || {
+                chunks
+                    .into_par_iter()
+                    .map(|(counters, packed)| self.chunk(counters, packed))
+                    .collect::<Result<_>>()
+            },
+        );
+        let (index, mut parts): (_, Vec<Counts>) = (index?, parts?);
+        parts.push(self.traced(&index)?);
         Ok(assemble(index, parts))
     }
 }
@@ -191,19 +197,19 @@ impl Counts {
 
 fn assemble(index: Index, parts: Vec<Counts>) -> Profile {
     let mut profile = Profile::default();
-    let mut numbers = HashMap::<usize, u32>::default();
+    let starts = Starts::new(index.routines.iter().map(|routine| routine.0.into()).collect());
+    let mut numbers = vec![None; index.routines.len()];
     let mut locate = |profile: &mut Profile, address: u32| {
-        let routine = index.routines.partition_point(|routine| routine.0 <= address).checked_sub(1);
-        let Some(routine) = routine.filter(|&at| address - index.routines[at].0 < index.routines[at].1)
-        else {
+        let holds = |&at: &usize| address.wrapping_sub(index.routines[at].0) < index.routines[at].1;
+        let Some(routine) = starts.last_up_to(address.into()).filter(holds) else {
             return Location::OUTSIDE;
         };
         let (start, _, name) = &index.routines[routine];
-        let function = *numbers.entry(routine).or_insert_with(|| {
+        let function = *numbers[routine].get_or_insert_with(|| {
             profile.functions.push(Function { name: name.clone(), shape: None });
             profile.functions.len() as u32 - 1
         });
-        Location { function, offset: address - start }
+        Location { function, offset: address.wrapping_sub(*start) }
     };
 
     // What the known calls do not explain came from other files.
@@ -225,11 +231,9 @@ fn assemble(index: Index, parts: Vec<Counts>) -> Profile {
     }
     for (address, shape) in parts.into_iter().flat_map(|part| part.shapes) {
         let Location { function, .. } = locate(&mut profile, address);
-        profile
-            .functions
-            .get_mut(function as usize)
-            .into_iter()
-            .for_each(|function| function.shape = Some(shape.clone()));
+        if let Some(function) = profile.functions.get_mut(function as usize) {
+            function.shape = Some(shape);
+        }
     }
     Profile::sum(vec![profile])
 }

@@ -148,7 +148,13 @@ pub trait Decoder {
                 if is_relative { String::new() } else { text.to_string().split_off(text.mnemonic.len()) };
             Some((pair, prefix.to_owned(), is_relative, operands))
         };
-        words(images.old, jump, 0).is_some_and(|jump| Some(jump) == words(images.new, call, 1))
+        // Under BTI, `br` wants another mark than `blr` does, except through x16 and x17.
+        let lands_alike = |(pair, _, _, operands): &(usize, String, bool, String)| {
+            PAIRS[*pair][0] != "br" || !images.old.guards_jumps() || matches!(operands.trim(), "x16" | "x17")
+        };
+        words(images.old, jump, 0)
+            .filter(lands_alike)
+            .is_some_and(|jump| Some(jump) == words(images.new, call, 1))
     }
 
     fn describe(&self, image: &Image, address: u64) -> String {

@@ -8,10 +8,18 @@ use foldhash::HashSet;
 
 use super::Walker;
 use crate::verify::isa::{Flow, Insn};
+use crate::verify::liveness::{self, Liveness};
 use crate::verify::{Both, Claim, Fault};
 
 impl Walker<'_, '_> {
     pub(super) fn follow_inlined(&mut self, call: Insn, start: u64) -> Result<(), Fault> {
+        let link = call.writes & !self.decoder.probes().stack_pointer;
+        if liveness::at(self.decoder, self.subject.images.old, call.end(), link) == Liveness::Read {
+            return Err(Fault::at(
+                Both { old: call.address, new: start },
+                "the caller needs its return address",
+            ));
+        }
         let (mut pending, mut seen) = (vec![Both { old: call.target, new: start }], HashSet::default());
         while let Some(at) = pending.pop() {
             if seen.insert(at) {
@@ -41,6 +49,12 @@ impl Walker<'_, '_> {
             self.check_frame(call, &passed)?;
         }
         self.check_frame(call, &new)?;
+        if let Some(frame) = self.unwinders.old.frame(at.old)
+            && let [Some(first), Some(here)] = [frame.range.start, at.old].map(|address| frame.rules(address))
+            && first.registers != here.registers
+        {
+            return Err(Fault::at(at, "the callee has unwind rules of its own"));
+        }
         if new.flow == Flow::Call && (new.shape, new.scratch) == (call.shape, 0) {
             let at = Both { old: start.old, new: new.target };
             self.found.claims.push(Claim {
