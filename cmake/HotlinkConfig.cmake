@@ -83,6 +83,10 @@ function(_hotlink_add_instrumented target profile)
   _hotlink_copy_properties(${target} ${target}-instrumented
     LINK_DEPENDS LINK_DIRECTORIES LINK_FLAGS LINK_OPTIONS LINKER_LANGUAGE LINKER_TYPE ENABLE_EXPORTS BUILD_RPATH
     POSITION_INDEPENDENT_CODE RUNTIME_OUTPUT_DIRECTORY CROSSCOMPILING_EMULATOR)
+  foreach(configuration IN LISTS CMAKE_BUILD_TYPE CMAKE_CONFIGURATION_TYPES)
+    string(TOUPPER "LINK_FLAGS_${configuration}" property)
+    _hotlink_copy_properties(${target} ${target}-instrumented ${property})
+  endforeach()
   _hotlink_pass(${target}-instrumented "instrument=${profile}")
 endfunction()
 

@@ -83,6 +83,9 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let debug = report.stage("read debug info", || DebugInfo::read(&image, &options.host, &mut warnings));
     let mut selection =
         report.stage("lift and arrange blocks", || select::select(&program, &goal, options, &debug));
+    if let Goal::Optimize(binding) = &goal {
+        warnings.extend(binding.fit(selection.staleness).judge(options)?);
+    }
     let mut bodies = std::mem::take(&mut selection.bodies);
     debug.keep_cold_code_above_entries(&program, &mut bodies);
     let code_size = bodies.iter().map(|body| body.hot.size() + body.cold.size()).sum::<u64>();
@@ -108,9 +111,6 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
         report.stage("verify", || verify::verify(bytes, &output))?;
     }
 
-    if let Goal::Optimize(binding) = &goal {
-        warnings.extend(binding.fit(selection.staleness).warning());
-    }
     report.conclude(&program, &layout, &goal, &selection, options)?;
     Ok(Output { image: output, warnings, dependencies: profiles.dependencies })
 }

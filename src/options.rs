@@ -17,6 +17,10 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     pub profiled_binary: Option<PathBuf>,
 
+    /// Decline a program that the profile is not about. HOTLINK_FLAGS implies this
+    #[arg(long)]
+    pub if_profiled: bool,
+
     /// Add BOLT's address translation note, so that the optimized program can itself be profiled
     #[arg(long)]
     pub bat: bool,

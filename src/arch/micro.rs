@@ -80,6 +80,7 @@ pub enum Syscall {
     Munmap,
     Openat,
     Pread,
+    Prlimit,
     Pwrite,
     Read,
     Unlinkat,
@@ -107,6 +108,7 @@ impl Syscall {
             Syscall::Mmap => 222,
             Syscall::Mprotect => 226,
             Syscall::Madvise => 233,
+            Syscall::Prlimit => 261,
         }
     }
 }

@@ -8,12 +8,14 @@ use gimli::constants::*;
 use super::abbreviations::{Twins, Variant};
 use super::bytes::unsigned_len;
 use super::edits::{Conversion, Edits, Value};
-use super::lists::{Dialect, Entry, Kind, Source, TableWriter};
+use super::lists::{Entry, Kind, Source, TableWriter};
 use super::pool::Pool;
 use super::sites::{List, Scope, Sites, is_root};
 use super::unit::Attribute;
 use super::{Fault, Result};
 use crate::emit::AddressMap;
+
+const TOO_SMALL: Fault = Fault::Unsupported("an entry too small for DW_AT_ranges");
 
 /// The base address of a unit's lists. The output's root may have had no room to keep one.
 #[derive(Clone, Copy, Default)]
@@ -49,12 +51,10 @@ pub struct Listed {
 
 impl Changes {
     pub fn new(twins: Twins, encoding: Encoding, is_split: bool) -> Self {
-        let table =
-            |kind| TableWriter::new(kind, Dialect::new(kind, encoding.version, is_split), encoding.format);
         Changes {
             edits: Edits::default(),
             twins,
-            tables: Kind::ALL.map(table),
+            tables: Kind::ALL.map(|kind| TableWriter::new(kind, encoding, is_split)),
             first_lists: [0; 2],
             encoding,
             is_split,
@@ -96,7 +96,8 @@ impl Updater<'_, '_> {
     }
 
     /// Comes after all units are updated, because new lists take the indices after the input's.
-    pub fn convert(&mut self, listed: Vec<Listed>) {
+    pub fn convert(&mut self, mut listed: Vec<Listed>) -> Result<()> {
+        listed.sort_by_key(|listed| listed.conversion.ranges_len);
         let (form, _) = self.changes.ranges_form();
         let table = &mut self.changes.tables[Kind::Ranges as usize];
         for Listed { conversion, ranges, base } in listed {
@@ -105,8 +106,12 @@ impl Updater<'_, '_> {
                 DW_FORM_rnglistx => Value::Leb128(table.add_index(list)),
                 _ => Value::List(Kind::Ranges, list as u64),
             };
+            if matches!(ranges, Value::Leb128(index) if unsigned_len(index) > conversion.ranges_len.into()) {
+                return Err(TOO_SMALL);
+            }
             self.changes.edits.conversions.push(Conversion { ranges, ..conversion });
         }
+        Ok(())
     }
 
     fn translate(&mut self, attributes: &[Attribute], rule: impl Fn(u64) -> u64) -> Result<()> {
@@ -182,7 +187,10 @@ impl Updater<'_, '_> {
         } else {
             (!has_entry).then_some(DW_AT_entry_pc)
         };
-        for (name, is_padded) in [(name, false), (name, true), (None, false), (None, true)] {
+        let ample = [(name, false), (name, true), (None, false), (None, true)].map(|form| (form, ranges_len));
+        // Where both addresses are short indices, as on RISC-V, the list's index has to be short too.
+        let tight = (1..ranges_len).filter(|_| form == DW_FORM_rnglistx).map(|len| ((None, false), len));
+        for ((name, is_padded), ranges_len) in ample.into_iter().chain(tight) {
             let (variant, dropped) =
                 (Variant { low: name, is_padded }, name.is_none().then_some(scope.low.field));
             let new_code = self.changes.twins.code(abbreviation, variant);
@@ -197,7 +205,7 @@ impl Updater<'_, '_> {
                 return Ok(Conversion { code, new_code, dropped, high, ranges, ranges_len, spare });
             }
         }
-        Err(Fault::Unsupported("an entry too small for DW_AT_ranges"))
+        Err(TOO_SMALL)
     }
 
     /// The range with the entry comes first, because debuggers take its start for the entry.

@@ -108,7 +108,7 @@ fn update_entries<'j, 'u, 'a>(
         listed.extend(updater.update(&Sites::find(unit, &abbreviations)?, &sources, &mut base)?);
         bases.push(base);
     }
-    updater.convert(listed);
+    updater.convert(listed)?;
     for (kind, table) in Kind::ALL.into_iter().zip(&changes.tables).filter(|(_, table)| !table.is_empty()) {
         for base in units.iter().filter_map(|unit| unit.root(&[kind.base()])) {
             changes.edits.set(base.field, table.index_position());

@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::{BuiltInLld, bisect, bolt, linker_dir, manual, profile, rewrite, verify};
+use crate::capi::arguments::PREFIX;
 
 const ON_A_LINK_LINE: &str = r#"On a link line, and in HOTLINK_FLAGS, each option --NAME of `hotlink rewrite` is --hotlink-NAME:
 
@@ -50,7 +51,8 @@ enum Command {
 pub fn run(arguments: Vec<OsString>, built_in: Option<BuiltInLld>) -> Result<ExitCode> {
     let lld = built_in.map(|lld| format!(" (with lld {} built in)", lld.version)).unwrap_or_default();
     let command = Cli::command().version(format!("{}{lld}", env!("CARGO_PKG_VERSION")));
-    let matches = command.clone().get_matches_from(["hotlink".into()].into_iter().chain(arguments));
+    let matches =
+        command.clone().get_matches_from(["hotlink".into()].into_iter().chain(unprefixed(arguments)));
     match Cli::from_arg_matches(&matches)?.command {
         Command::LinkerDir => println!("{}", linker_dir::find()?.display()),
         Command::Bisect(arguments) => bisect::run(&arguments)?,
@@ -61,4 +63,14 @@ pub fn run(arguments: Vec<OsString>, built_in: Option<BuiltInLld>) -> Result<Exi
         Command::Profile(command) => profile::run(&command)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Lets an option be copied from a link line. What follows `--` belongs to another program.
+fn unprefixed(mut words: Vec<OsString>) -> Vec<OsString> {
+    for word in words.iter_mut().take_while(|word| *word != "--") {
+        if let Some(rest) = word.to_str().and_then(|word| word.strip_prefix(PREFIX)) {
+            *word = format!("--{rest}").into();
+        }
+    }
+    words
 }

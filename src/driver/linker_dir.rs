@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::files;
 
-const NAMES: [&str; 6] = ["ld", "ld.lld", "ld.mold", "llvm-bolt", "perf2bolt", "merge-fdata"];
+const NAMES: [&str; 7] = ["ld", "ld.bfd", "ld.lld", "ld.mold", "llvm-bolt", "perf2bolt", "merge-fdata"];
 
 /// The folder that `scripts/install` made, or else one in the user's cache.
 pub fn find() -> Result<PathBuf> {

@@ -29,7 +29,8 @@ pub fn main(built_in: Option<BuiltInLld>) -> ExitCode {
     let program = arguments.next().unwrap_or_default();
     let arguments: Vec<OsString> = arguments.collect();
     finish(match Path::new(&program).file_name().and_then(OsStr::to_str) {
-        Some("ld") => link::run(Flavor::Gnu, arguments, built_in),
+        Some("ld") => link::run(Flavor::Gnu("ld"), arguments, built_in),
+        Some("ld.bfd") => link::run(Flavor::Gnu("ld.bfd"), arguments, built_in),
         Some("ld.lld") => link::run(Flavor::Lld, arguments, built_in),
         Some("ld.mold") => link::run(Flavor::Mold, arguments, built_in),
         Some("llvm-bolt") => bolt::llvm_bolt(&arguments).map(|()| ExitCode::SUCCESS),

@@ -11,7 +11,7 @@ pub struct Arguments {
     /// The file that was rewritten, linked with -Wl,-q
     before: PathBuf,
 
-    /// The result; it may be stripped
+    /// What `hotlink rewrite` made of it; it may be stripped
     after: PathBuf,
 }
 
@@ -20,9 +20,11 @@ pub fn run(Arguments { before, after }: &Arguments) -> Result<()> {
     let progress = rewrite::spinner(format!("verifying {}", after.display()));
     let summary = crate::verify::verify(&old, &new);
     drop(progress);
-    println!(
-        "{}",
-        summary.with_context(|| format!("{} as a rewrite of {}", after.display(), before.display()))?
-    );
+    // A link through hotlink makes room for headers, so its addresses are not those of another link.
+    let context = || {
+        let (after, before) = (after.display(), before.display());
+        format!("{after} as a rewrite of {before} (a separate link needs --hotlink-verify instead)")
+    };
+    println!("{}", summary.with_context(context)?);
     Ok(())
 }

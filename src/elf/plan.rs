@@ -117,11 +117,7 @@ impl Plan {
         }
         plan.find_holes(image, table_start + plan.header_count as u64 * PROGRAM_HEADER_SIZE, needed);
 
-        let file_end = plan.loaded_end - plan.holes.iter().map(|hole| hole.cut).sum::<u64>();
-        // valgrind loses the symbols of two executable segments that share a page of the file.
-        let code_ends = image.loads().filter(|load| load.has(elf::PF_X)).map(|load| load.file_range().end);
-        let file_end =
-            code_ends.map(|end| plan.new_offset(end).next_multiple_of(0x1000)).fold(file_end, u64::max);
+        let file_end = plan.first_free_offset(image, host);
         let memory_end =
             image.loads().map(|segment| segment.address + segment.memory_size).max().unwrap_or(0);
         (plan.code_offset, plan.code_address) = plan.segment_after(file_end, memory_end, Access::Execute);
@@ -132,6 +128,23 @@ impl Plan {
                 [file_end, memory_end].map(|end| end.next_multiple_of(plan.code_alignment));
         }
         Ok(plan)
+    }
+
+    /// Where new code can start in the file without confusing the tools that know code by its offset.
+    fn first_free_offset(&self, image: &Image, host: &HostOptions) -> u64 {
+        const LARGEST_GAP: u64 = 16 << 20;
+        let end = self.loaded_end - self.holes.iter().map(|hole| hole.cut).sum::<u64>();
+        let claim = |load: &Segment| {
+            let end = self.new_offset(load.file_range().end);
+            match load.memory_size.saturating_sub(load.file_size) {
+                // valgrind loses the symbols of two executable segments that share a page.
+                _ if load.has(elf::PF_X) => end.next_multiple_of(0x1000),
+                // perf gives the symbols of `.bss` the offsets after their segment, and blames them for code there.
+                zeroed @ ..=LARGEST_GAP if !host.strip_all => end + zeroed,
+                _ => end,
+            }
+        };
+        image.loads().map(claim).fold(end, u64::max)
     }
 
     /// Whether a section gets a new address.

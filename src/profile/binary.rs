@@ -54,7 +54,10 @@ impl BinaryFile {
         let arch = arch::for_image(&image).map_err(|error| fault(path, error))?;
         let names = Names::of(&image);
         if names.routines.is_empty() {
-            return Err(fault(path, "it is stripped, and the copy with symbols is needed"));
+            return Err(fault(
+                path,
+                "it is stripped or holds only debug information, and the copy with both code and symbols is needed",
+            ));
         }
         let translation = Translation::of(&image).map_err(|cause| fault(path, cause))?;
         Ok(Binary { path, image, arch, names, translation })

@@ -9,6 +9,7 @@ use super::model::{Profile, total};
 use super::names::Names;
 use super::{Staleness, stale};
 use crate::program::{FunctionId, Program};
+use crate::{Error, Options, Result};
 
 pub struct Binding<'a> {
     pub(super) profile: Profile,
@@ -99,12 +100,13 @@ impl<'a> Binding<'a> {
 }
 
 impl Fit {
-    pub fn warning(&self) -> Option<String> {
+    /// Returns a warning, if one is due.
+    pub fn judge(&self, options: &Options) -> Result<Option<String>> {
         let lost = self.lost_percent;
-        (lost > 50.0).then(|| {
-            format!(
-                "{lost:.0}% of the profile's weight matches no code of this program; record a new profile"
-            )
-        })
+        let loss = format!("{lost:.0}% of the profile's weight matches no code of this program");
+        if options.if_profiled && lost > 90.0 {
+            return Err(Error::Declined(loss));
+        }
+        Ok((lost > 50.0).then(|| format!("{loss}; record a new profile")))
     }
 }

@@ -7,7 +7,7 @@ use super::counts;
 use super::format::{self, Content, Recorded};
 use super::model::Profile;
 use super::names::{LEAST_AGREEMENT, Names};
-use super::symbolize::symbolize;
+use super::symbolize::{fits, symbolize};
 use super::trace::Trace;
 use crate::elf::Image;
 use crate::{Error, Options, Result};
@@ -39,11 +39,18 @@ pub fn load<'a>(options: &Options, image: Option<&Image<'a>>) -> Result<Loaded<'
             false => files.push(path.clone()),
         }
     }
-    let loader =
-        Loader { binary: options.profiled_binary.as_deref(), program: names.as_ref(), ..Loader::default() };
+    let loader = Loader {
+        binary: options.profiled_binary.as_deref(),
+        program: names.as_ref(),
+        optional_for: options.host.output.as_deref().filter(|_| options.if_profiled),
+        ..Loader::default()
+    };
     let (profile, _) = loader.load(files.iter().map(|path| (1.0, path.as_path())))?;
     if let Some(folder) = folders.first().filter(|_| files.is_empty()) {
-        return Err(Error::Declined(format!("{} holds no profile of this program", folder.display())));
+        return Err(Error::Declined(format!(
+            "{} holds no profile of this program from an instrumented run; name other profiles by their files",
+            folder.display()
+        )));
     }
     let dependencies = files.into_iter().chain(folders).chain(options.profiled_binary.clone()).collect();
     Ok(Loaded { profile, names: names.unwrap_or_default(), dependencies })
@@ -55,6 +62,8 @@ pub struct Loader<'a> {
     pub binary: Option<&'a Path>,
     /// The program that a profile is wanted for. Without it, the busiest one in a recording is taken.
     pub program: Option<&'a Names<'a>>,
+    /// The output of a link that is declined if a recording has not seen its program.
+    pub optional_for: Option<&'a Path>,
     /// Use a recording's plain samples even if it has branch stacks.
     pub ignores_branch_stacks: bool,
 }
@@ -103,11 +112,21 @@ impl Loader<'_> {
                 self.symbolize(binary.trace_in(&recording).ok_or_else(absent)?, binary)
             }
             (Content::Recording(recording), None) => {
-                let file =
-                    self.choose(&recording).map_err(|cause| fault(path, format!("{cause}; {ADVICE}")))?;
+                let is_unseen =
+                    |output: &Path| recording.iter().all(|it| it.path.file_name() != output.file_name());
+                let file = self.choose(&recording).map_err(|cause| match self.optional_for {
+                    Some(output) if is_unseen(output) => Error::Declined(cause),
+                    _ => fault(path, format!("{cause}; {ADVICE}")),
+                })?;
                 let binary = file.parse()?;
+                let trace = binary.trace_in(&recording).unwrap_or_default();
+                let has_no_id = recording.iter().any(|it| it.path == file.path && it.build_id.is_none());
+                if has_no_id && !fits(&trace, &binary) {
+                    let cause = format!("{} seems to have been rebuilt since; {ADVICE}", file.path.display());
+                    return Err(fault(path, cause));
+                }
                 *found = Some(file.path.clone());
-                self.symbolize(binary.trace_in(&recording).unwrap_or_default(), &binary)
+                self.symbolize(trace, &binary)
             }
         };
         if profile.is_empty() {

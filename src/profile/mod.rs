@@ -23,5 +23,5 @@ mod trace;
 
 pub use annotate::Staleness;
 pub use bind::{Binding, Fit};
-pub use format::Format;
+pub use format::{Format, is_recording};
 pub use load::{Loader, load};

@@ -35,6 +35,13 @@ pub fn symbolize(trace: &Trace, binary: &Binary) -> Profile {
     Profile::sum(vec![profile])
 }
 
+/// Whether most sampled addresses start an instruction, as they do only in the binary that ran.
+pub fn fits(trace: &Trace, binary: &Binary) -> bool {
+    let symbolizer = Symbolizer::new(trace, binary);
+    let starts = trace.samples.keys().filter_map(|&at| Some(symbolizer.insn_at(at)?.address == at));
+    starts.map(|is_start| if is_start { 1 } else { -2 }).sum::<i64>() >= 0
+}
+
 /// The code under one symbol.
 struct Piece<'a> {
     routine: usize,

@@ -120,7 +120,9 @@ impl Report {
                 .iter()
                 .map(|&(id, _)| goal.weight(id))
                 .fold(binding.homeless_weight, u64::saturating_add);
-            let optimized_percent = 100.0 * moved as f64 / (moved as f64 + others as f64).max(1.0);
+            // A function whose counts no longer fit it has only been moved.
+            let optimized = moved.saturating_sub(selection.staleness.lost);
+            let optimized_percent = 100.0 * optimized as f64 / (moved as f64 + others as f64).max(1.0);
             let fit = binding.fit(selection.staleness);
             self.profile =
                 Some(ProfileShare { weight: moved.saturating_add(others), optimized_percent, fit });
@@ -137,11 +139,14 @@ impl Report {
         }
         match (options.require, self.profile) {
             (Some(required), Some(ProfileShare { optimized_percent, .. }))
-                if optimized_percent < required =>
+                if optimized_percent < required || required.is_nan() =>
             {
                 Err(Error::Rejected(format!(
                     "{optimized_percent:.2}% of the profile's weight was optimized, and {required}% is required; the report says what was left"
                 )))
+            }
+            (Some(_), None) if matches!(goal, Goal::Copy) => {
+                Err(Error::Options("require: there is no profile; name one with the option profile".into()))
             }
             _ => Ok(()),
         }

@@ -21,6 +21,7 @@ const F_WRLCK: u64 = 1;
 const MAP_SHARED: i32 = 0x1;
 const MAP_FIXED: i32 = 0x10;
 const EOPNOTSUPP: i32 = 95;
+const RLIMIT_FSIZE: i32 = 1;
 const PATH_MAX: i32 = 4096;
 /// More than the kernel lets an environment hold by default.
 const ENVIRONMENT_SIZE: i32 = 8 << 20;
@@ -37,6 +38,8 @@ mod state {
     pub const VARIABLE: i32 = 64;
     pub const ENVIRON: i32 = 96;
     pub const COMPLAINT_END: i32 = 128;
+    /// A `struct rlimit`.
+    pub const LIMITS: u8 = 160;
     pub const FILE_NAME: i32 = 192;
     pub const FOLDER: i32 = 512;
     /// The path follows the start of the complaint, so that one write prints both.
@@ -111,8 +114,11 @@ impl Attach {
             Occasion::AfterFork => code.stop_unless_child(),
         }
         code.open_file();
+        code.set(second, Field(Header::FIRST_SLAB));
+        code.check_size_limit();
         code.write_description();
         code.claim_slab();
+        code.check_size_limit();
         code.map_slab();
         code.complain();
         code.asm.bind(done);
@@ -328,6 +334,19 @@ impl Code<'_> {
             &[Number(AT_FDCWD), State(state::PATH), Number(O_RDWR_CREAT | O_CLOEXEC), Number(0o666)],
         );
         self.set(self.first, In(result));
+    }
+
+    /// Fails if the slab at offset `second` would end past the limit on a file's size, which kills.
+    fn check_size_limit(&mut self) {
+        let ([_, limit, end, ..], is_within) = (self.args, self.asm.label());
+        let arguments = [Number(0), Number(RLIMIT_FSIZE), Number(0), State(state::LIMITS.into())];
+        let result = self.call(Syscall::Prlimit, &arguments);
+        self.jump_if(result, NotEqual, Number(0), is_within);
+        self.asm.emit([load(limit, self.at.state, state::LIMITS)]);
+        self.jump_if(limit, Less, Number(0), is_within);
+        self.asm.emit([load(end, self.at.header, Header::SLAB_SIZE), Add(end, self.second)]);
+        self.asm.jump_if(limit, Less, end, self.failed);
+        self.asm.bind(is_within);
     }
 
     /// Processes that race here write the same bytes. The header goes last, so a kill leaves work for the

@@ -46,6 +46,12 @@ fn dwo_files_are_copied_and_never_changed() -> Result<()> {
 }
 
 #[test]
+fn split_units_on_the_other_machines() -> Result<()> {
+    Build::new("aarch64", Host::Lld, SPLIT[1])?.check()?;
+    Build::new("riscv64", Host::Lld, SPLIT[3])?.check()
+}
+
+#[test]
 fn a_package_is_rewritten() -> Result<()> {
     for line in [SPLIT[0], SPLIT[2], SPLIT[3], "clang containers.cpp -gsplit-dwarf -fdebug-types-section"] {
         let build = Build::new("x86_64", Host::Lld, line)?;

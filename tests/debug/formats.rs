@@ -32,6 +32,22 @@ fn c_with_dwarf_5() -> Result<()> {
 }
 
 #[test]
+fn gnu_addr2line_finds_the_line_of_each_function() -> Result<()> {
+    for compiler in COMPILERS {
+        let build = Build::new("x86_64", Host::Lld, &format!("{compiler} scopes.c -gdwarf-5"))?;
+        let line_of_main = |file| -> Result<(String, String)> {
+            let symbols = command("nm").arg(file).succeed()?;
+            let address = symbols.lines().find_map(|line| line.strip_suffix(" T main")).unwrap_or_default();
+            Ok((address.into(), command("addr2line").args(["-f", address, "-e"]).arg(file).succeed()?))
+        };
+        let shuffled = build.shuffle(&[])?;
+        let (old, new) = (line_of_main(&build.plain)?, line_of_main(&shuffled)?);
+        assert!(old.0 != new.0 && old.1 == new.1 && new.1.contains("scopes.c:"), "{old:?} {new:?}");
+    }
+    Ok(())
+}
+
+#[test]
 fn cxx_with_dwarf_5() -> Result<()> {
     on_each_arch("containers.cpp -gdwarf-5")
 }

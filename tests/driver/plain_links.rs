@@ -69,6 +69,33 @@ fn a_profile_folder_without_this_program() -> Result<()> {
 }
 
 #[test]
+fn the_profile_file_of_another_program_under_the_variable() -> Result<()> {
+    let project = Project::new("other-profile")?;
+    project.write("other.fdata", "0 [unknown] 0 1 main 0 0 1\n0 [unknown] 0 1 unheard_of 0 0 999\n")?;
+    project
+        .command("perf")
+        .args("record -q -N -e cpu-clock:u sh -c".split(' '))
+        .arg("seq 3000000 | wc")
+        .finish()?;
+    for profile in ["other.fdata", "perf.data"] {
+        assert_eq!(
+            link_both_ways(&project, Host::Lld, &[], &[], &format!("--hotlink-profile={profile}"))?,
+            ""
+        );
+    }
+    project.link(Host::Lld).env("HOTLINK_FLAGS", "--hotlink-profile=app.fdata").finish()?;
+    project.expect_rewritten("app")
+}
+
+#[test]
+fn an_option_with_one_dash_does_not_become_the_name_of_a_library() -> Result<()> {
+    let project = Project::new("one-dash")?;
+    let complaint = project.link(Host::Lld).args(["-shared", "-Wl,-hotlink-profile=app.fdata"]).fail()?;
+    assert_mentions(&complaint, &["'--hotlink-profile=app.fdata'"]);
+    Ok(())
+}
+
+#[test]
 fn emitted_relocations_are_refused_except_under_the_variable() -> Result<()> {
     with_each_host("emit-relocs", |project, host| {
         assert_mentions(&project.link(host).args(["-Wl,-q", SHUFFLE]).fail()?, &["-q", "hotlink rewrite"]);
@@ -80,7 +107,7 @@ fn emitted_relocations_are_refused_except_under_the_variable() -> Result<()> {
 #[test]
 fn version_questions_reach_the_host() -> Result<()> {
     let project = Project::new("version")?;
-    for (name, answer) in [("ld", "GNU ld"), ("ld.lld", "LLD"), ("ld.mold", "mold")] {
+    for (name, answer) in [("ld", "GNU ld"), ("ld.bfd", "GNU ld"), ("ld.lld", "LLD"), ("ld.mold", "mold")] {
         for question in ["--version", "-v"] {
             let mut linker = project.called_as(name);
             // With its own folder first on PATH, hotlink must not take itself for the host.

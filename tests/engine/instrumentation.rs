@@ -195,6 +195,29 @@ fn a_folder_that_cannot_be_written_is_reported_once() -> Result<()> {
 }
 
 #[test]
+fn a_limit_on_file_size_kills_nothing_and_spoils_no_other_profile() -> Result<()> {
+    for arch in ARCHES {
+        let shop = Workshop::new("size-limit", arch, "clang")?;
+        shop.link("counts.cpp", "limited", &["--instrument=prof"])?;
+        let program = shop.program("limited");
+        let mut limited = command("prlimit");
+        limited
+            .current_dir(&shop.folder)
+            .arg("--fsize=1000")
+            .arg(program.get_program())
+            .args(program.get_args());
+        limited.envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        assert!(text(&limited.finish()?.stderr).contains("cannot write the profile"), "{arch}");
+
+        shop.link("lives.c", "app", &["--instrument=prof"])?;
+        shop.program("app").succeed()?;
+        assert_eq!(fs::read_dir(shop.path("prof"))?.count(), 2);
+        shop.link("lives.c", "fast", &["--profile=prof", "--require=90"])?;
+    }
+    Ok(())
+}
+
+#[test]
 fn damaged_and_foreign_files_are_errors() -> Result<()> {
     let shop = Workshop::new("damaged", "x86_64", "gcc")?;
     shop.link("lives.c", "app", &["--instrument=prof"])?;

@@ -91,6 +91,36 @@ fn valgrind_runs_and_names_moved_code() -> Result<()> {
 }
 
 #[test]
+fn valgrind_names_the_code_of_a_file_of_one_page() -> Result<()> {
+    let shop = Workshop::new("valgrind-small", "x86_64", "gcc")?;
+    fs::write(
+        shop.path("small.c"),
+        "int main(void) { return ((volatile int *)__builtin_malloc(4))[1] & 0; }",
+    )?;
+    let app = shop.link("small.c", "app", &["-O0", "--shuffle=1"])?;
+    let complaint = text(&command("valgrind").arg("-q").arg(app).finish()?.stderr);
+    assert!(complaint.lines().nth(1).is_some_and(|line| line.contains(": main (")), "{complaint}");
+    Ok(())
+}
+
+#[test]
+fn perf_names_moved_code_and_not_variables() -> Result<()> {
+    let shop = Workshop::new("perf", "x86_64", "gcc")?;
+    let variables: String = (0..200).map(|number| format!("char zeroed{number}[512];\n")).collect();
+    fs::write(
+        shop.path("spin.c"),
+        variables + "int main(void) { for (volatile int i = 0; i < 200000000; i++); }",
+    )?;
+    shop.link("spin.c", "app", &["--shuffle=1"])?;
+    let perf = |line: &str| command("perf").current_dir(&shop.folder).args(line.split(' ')).succeed();
+    perf("record -q -N -e cpu-clock:u ./app")?;
+    let samples = perf("script -F ip,sym")?;
+    assert!(samples.contains(" main") && !samples.contains("zeroed"), "{samples}");
+    assert!(shop.disassemble("app", ".text.hotlink")?.iter().any(|(.., text)| text.contains("0xbebc1ff")));
+    Ok(())
+}
+
+#[test]
 fn the_old_unwind_tables_leave_the_file() -> Result<()> {
     let shop = Workshop::new("growth", "x86_64", "clang")?;
     let plain = shop.link("counts.cpp", "plain", &["-static", "-s"])?;

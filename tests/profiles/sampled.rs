@@ -63,3 +63,14 @@ fn a_missing_or_rebuilt_binary_is_an_error_that_names_the_option() -> Result<()>
     }
     app.optimize("app", "--profile perf.data --profiled-binary kept").map(drop)
 }
+
+#[test]
+fn a_rebuilt_binary_is_noticed_without_a_build_id() -> Result<()> {
+    let app = App::new("perf-no-id", "x86_64")?;
+    app.command("perf", &format!("{RECORD} -B -o perf.data")).args(TWO_PROCESSES).finish()?;
+    fs::copy(app.folder.join("app"), app.folder.join("kept"))?;
+    app.build("app", &["-no-pie", "-O0"])?;
+    assert!(app.hotlink("rewrite kept -o fast --profile perf.data").fail()?.contains("profiled-binary"));
+    // BOLT's command lines name the sampled binary as their input.
+    app.hotlink("bolt kept -o fast -data=perf.data").finish().map(drop)
+}

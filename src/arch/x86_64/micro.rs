@@ -70,6 +70,7 @@ fn number(call: Syscall) -> i32 {
         Syscall::Mkdirat => 258,
         Syscall::Unlinkat => 263,
         Syscall::Fallocate => 285,
+        Syscall::Prlimit => 302,
     }
 }
 

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
-use gimli::Format;
 use gimli::constants::*;
+use gimli::{Encoding, Format};
 
 use super::{Dialect, EVERYWHERE, Entry, Kind, header_len};
 use crate::debug::bytes::{Push, set_length, store};
@@ -15,6 +15,9 @@ pub struct TableWriter {
     kind: Kind,
     pub dialect: Dialect,
     format: Format,
+    /// Whether entries may name slots of `.debug_addr`. GNU `addr2line` gives up on a range list that does, but a
+    /// split unit has no other way.
+    may_use_pool: bool,
     lists: Vec<u8>,
     /// The offset in `lists` of each indexed list.
     index: Vec<Option<usize>>,
@@ -32,9 +35,11 @@ pub struct Table {
 }
 
 impl TableWriter {
-    pub fn new(kind: Kind, dialect: Dialect, format: Format) -> Self {
+    pub fn new(kind: Kind, Encoding { version, format, .. }: Encoding, is_split: bool) -> Self {
+        let (dialect, may_use_pool) =
+            (Dialect::new(kind, version, is_split), is_split || kind == Kind::Locations);
         let (lists, index, by_hash, freed) = Default::default();
-        TableWriter { kind, dialect, format, lists, index, by_hash, freed }
+        TableWriter { kind, dialect, format, may_use_pool, lists, index, by_hash, freed }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -80,7 +85,7 @@ impl TableWriter {
         for (index, Entry { range, expression, slot, .. }) in entries.iter().enumerate() {
             match self.dialect {
                 Dialect::Pairs => self.push_pair(range, &mut base),
-                Dialect::Tagged if slot.is_none() => {
+                Dialect::Tagged if slot.is_none() || !self.may_use_pool => {
                     self.push_tagged(range, entries.get(index + 1), &mut base, pool)
                 }
                 _ => self.push_indexed(range, *slot, pool),
@@ -134,7 +139,8 @@ impl TableWriter {
         pool: &mut Pool,
     ) {
         // Offsets may take two bytes where a new base takes three, and three where it takes nine.
-        let reach = if pool.exists() { 1 << 14 } else { 1 << 21 };
+        let uses_pool = self.may_use_pool && pool.exists();
+        let reach = if uses_pool { 1 << 14 } else { 1 << 21 };
         let reaches = |base: u64, address: u64| address.wrapping_sub(base) < reach;
         if *range == EVERYWHERE {
             return self.push_kind(DW_LLE_default_location);
@@ -142,7 +148,7 @@ impl TableWriter {
         let known = base.filter(|&base| reaches(base, range.start));
         let (from, slot) = match known {
             Some(base) => (base, None),
-            None if pool.exists() => {
+            None if uses_pool => {
                 let (address, index) = pool.base_for(range.start, reach - 1);
                 (address, Some(index))
             }

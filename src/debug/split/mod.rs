@@ -119,7 +119,7 @@ fn update_units(
         listed.extend(updater.update(&Sites::find(&unit, &abbreviations)?, &sources, &mut base)?);
         ids.extend(unit.split_id().map(|(field, _)| field));
     }
-    updater.convert(listed);
+    updater.convert(listed)?;
     Ok((changes, ids))
 }
 

@@ -14,6 +14,7 @@ use self::flags::{Flags, HONOURED, NEEDLESS, TUNING};
 pub use self::profiles::merge_fdata;
 use super::{files, note, rewrite};
 use crate::options::Passes;
+use crate::profile::is_recording;
 use crate::{BlockOrder, FunctionOrder, Options};
 
 const PROFILE_FLAGS: [&str; 5] = ["data", "data2", "b", "p", "perfdata"];
@@ -63,7 +64,8 @@ fn options(flags: &Flags, input: &Path) -> Result<Options> {
     } else {
         options.profile = profile_paths(flags);
         // Addresses refer to the input; counts by name may come from an older build.
-        let has_addresses = ["p", "perfdata", "pa"].iter().any(|name| flags.last(name).is_some());
+        let has_addresses = ["p", "perfdata", "pa"].iter().any(|name| flags.last(name).is_some())
+            || options.profile.iter().any(|path| is_recording(path));
         options.profiled_binary = has_addresses.then(|| input.into());
     }
     options.reorder_blocks = match flags.text("reorder-blocks").unwrap_or("none") {

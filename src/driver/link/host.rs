@@ -18,7 +18,8 @@ use crate::driver::{ChildFailed, print_error, warn};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Flavor {
-    Gnu,
+    /// With the name that it goes by.
+    Gnu(&'static str),
     Lld,
     Mold,
 }
@@ -84,7 +85,7 @@ impl Host {
         }
         match (self.built_in, self.flavor) {
             (Some(lld), _) => link_in_process(lld, line, &arguments),
-            (None, Flavor::Gnu) => self.link_to_temporary_file(line, arguments),
+            (None, Flavor::Gnu(_)) => self.link_to_temporary_file(line, arguments),
             // mold closes its standard output after the image.
             (None, Flavor::Mold) if line.prints_afterwards => self.link_to_temporary_file(line, arguments),
             (None, Flavor::Lld | Flavor::Mold) => self.link_to_standard_output(line, arguments),
@@ -207,7 +208,7 @@ fn flavor_of(program: &Path) -> Flavor {
     match file_name(program) {
         name if name.contains("mold") => Flavor::Mold,
         name if name.contains("lld") => Flavor::Lld,
-        _ => Flavor::Gnu,
+        _ => Flavor::Gnu("ld"),
     }
 }
 

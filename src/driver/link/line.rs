@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::response_file;
 use crate::capi::arguments::{PREFIX, takes_value};
@@ -100,12 +100,17 @@ impl LinkLine {
         while let Some(word) = words.next() {
             if is_ours(&word) {
                 line.take_option(word, &mut words)?;
+            } else if let Some(meant) = misspelt(&word) {
+                bail!("'{}' is not an option; did you mean '{meant}'?", word.display());
             } else {
                 line.take_linker_argument(word, &mut words);
             }
         }
         line.has_own_options = line.options.len() > inherited;
         line.insists = line.options[inherited..].iter().any(|option| value_of(option, "require").is_some());
+        if !line.has_own_options && !line.options.is_empty() {
+            line.delegated.push(format!("{PREFIX}if-profiled").into());
+        }
         line.verbatim = (line.plain.len() == count).then_some(arguments);
         if let (Some(emulation), None) = (&line.emulation, line.triple()) {
             line.unserved = Some(format!("hotlink does not serve the machine {emulation}"));
@@ -210,6 +215,12 @@ fn name_and_value(word: &OsStr) -> (&str, Option<&OsStr>) {
 
 fn is_ours(word: &OsStr) -> bool {
     word.as_bytes().starts_with(PREFIX.as_bytes())
+}
+
+/// A linker would take `-hotlink-profile=x` for `-h`, and make the rest the library's name.
+fn misspelt(word: &OsStr) -> Option<String> {
+    let starts = ["-hotlink-", "-hotlink_", "--hotlink_"];
+    starts.iter().find_map(|start| Some(format!("{PREFIX}{}", word.to_str()?.strip_prefix(start)?)))
 }
 
 fn value_of(option: &OsStr, name: &str) -> Option<PathBuf> {

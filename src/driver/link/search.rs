@@ -14,9 +14,9 @@ pub fn by_flavor(flavor: Flavor, triple: Option<&str>) -> Result<PathBuf> {
     let in_toolchain = |name| in_folders("COMPILER_PATH", name);
     let in_path = |name: &str| in_folders("PATH", name);
     let (found, wanted) = match flavor {
-        Flavor::Gnu => {
-            let cross = || in_path(&format!("{}-ld", triple?));
-            (in_toolchain("ld").or_else(cross).or_else(|| in_path("ld")), "GNU ld")
+        Flavor::Gnu(name) => {
+            let cross = || in_path(&format!("{}-{name}", triple?));
+            (in_toolchain(name).or_else(cross).or_else(|| in_path(name)), "GNU ld")
         }
         Flavor::Mold => {
             (in_toolchain("ld.mold").or_else(|| in_path("ld.mold")).or_else(|| in_path("mold")), "mold")

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::read::CountsFile;
+use super::read::{CountsFile, is_unfinished};
 use super::{EXTENSION, code_hash};
 use crate::elf::Image;
 use crate::profile::names::{LEAST_AGREEMENT, Names, Stems};
@@ -16,6 +16,10 @@ pub fn files_for(folder: &Path, program: Option<(&Image, &Names)>) -> Result<Vec
     let mut paths: Vec<PathBuf> = entries.map_err(Error::io(folder))?;
     paths.retain(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
     paths.sort();
+    // A run that was killed as it started, or is starting now, must not spoil the others' profiles.
+    if !paths.iter().all(|path| is_unfinished(path)) {
+        paths.retain(|path| !is_unfinished(path));
+    }
     let Some((image, names)) = program else { return Ok(paths) };
 
     let codes: Vec<u64> = paths.iter().map(|path| Ok(CountsFile::open(path)?.code)).collect::<Result<_>>()?;

@@ -45,6 +45,15 @@ pub fn read(path: &Path) -> Result<Profile> {
     CountsFile::open(path)?.profile()
 }
 
+/// Whether a program has created the file, but has not yet written its header or added a slab.
+pub(super) fn is_unfinished(path: &Path) -> bool {
+    let (mut header, Ok(file)) = ([0; Header::SIZE], File::open(path)) else { return false };
+    file.read_at(&mut header, 0).is_ok() && {
+        let end = integer(&header[Header::DESCRIPTION_END.into()..][..8], false);
+        header == [0; Header::SIZE] || file.metadata().is_ok_and(|metadata| metadata.len() == end)
+    }
+}
+
 fn description_in(head: &[u8]) -> Option<Description<'_>> {
     postcard::from_bytes(&head[Header::SIZE..]).ok()
 }

@@ -31,6 +31,13 @@ pub enum Content {
     Recording(Vec<Recorded>),
 }
 
+pub fn is_recording(path: &Path) -> bool {
+    let mut magic = [0; perf::MAGIC.len()];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
+        && magic[..] == perf::MAGIC[..]
+}
+
 pub fn read(path: &Path) -> Result<Content> {
     let mut file = File::open(path).map_err(Error::io(path))?;
     let mut bytes = Vec::new();
