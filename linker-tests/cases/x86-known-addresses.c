@@ -5,6 +5,7 @@
 // modes: no-pie
 // cflags: -O2 -fno-tree-tail-merge -fno-reorder-blocks --param=max-grow-copy-bb-insns=0
 // moved: main patched recovering
+// left: fetch inner-reference
 #define _GNU_SOURCE
 #include <signal.h>
 #include <stdio.h>
@@ -52,8 +53,9 @@ __attribute__((noipa)) int recovering(int x, int *p) {
 static void recover(int signal, siginfo_t *info, void *context) {
   greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
   char *at = (char *)registers[REG_RIP];
-  // A counter may stand between a label and its instruction.
-  if ((unsigned long)(at - fetch_fault) > 8 && (unsigned long)(at - fault_table[0]) > 8) _exit(1);
+  // When instrumented, a counter stands between an inner label and its instruction.
+  int is_counted = memcmp(fault_table[0], "\x8b\x06", 2) != 0;
+  if (at != fetch_fault && at != fault_table[0] && !is_counted) _exit(1);
   registers[REG_RAX] = -1;
   registers[REG_RIP] += 2;
 }

@@ -174,7 +174,9 @@ impl Updater<'_, '_> {
         } else if tag == DW_TAG_subprogram && scope.low.is_indexed_address() {
             self.pool.offer_as_base(scope.low.value);
         }
-        Ok(conversion.map(|conversion| Listed { conversion, ranges, base: base.new }))
+        // GNU `addr2line` reads a root's list before it can resolve an indexed base.
+        let base = base.new.filter(|_| !(is_root(tag) && scope.low.is_indexed_address()));
+        Ok(conversion.map(|conversion| Listed { conversion, ranges, base }))
     }
 
     /// `DW_AT_low_pc` stays with the value `low` if there is room: as a root's base, or else as the entry.

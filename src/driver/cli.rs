@@ -27,7 +27,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Print a folder in which hotlink is ld, ld.lld, ld.mold and BOLT's tools
+    /// Print a folder in which hotlink is ld, ld.bfd, ld.lld, ld.mold and BOLT's tools
     LinkerDir,
     /// Optimize or instrument a file that was linked with -q
     Rewrite(Box<rewrite::Arguments>),

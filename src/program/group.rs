@@ -146,6 +146,12 @@ impl Grouper<'_> {
         first.is_none_or(|symbol| memchr::memmem::find(symbols.name(symbol), b".cold").is_some())
     }
 
+    /// Whether hand-written code gives its first instruction a second name, as a JVM does to know a fault there.
+    fn starts_with_label(&self, index: usize) -> bool {
+        let start = self.range(index).start;
+        matches!(self.program.function_symbols_in(&(start..start + 1)), [_, .., last] if last.size == 0)
+    }
+
     fn add_symbols(&mut self) {
         let image = self.program.image;
         for symbol in &self.program.extents.symbols {
@@ -365,6 +371,9 @@ impl Grouper<'_> {
             function.offsets.extend(&notes.offsets);
             function.markers.extend(&notes.markers);
             function.pinned = function.pinned.or(notes.pinned);
+            if notes.start.is_address_taken && self.starts_with_label(index) {
+                function.pinned.get_or_insert(Reason::InnerReference);
+            }
         }
         function.labels.sort_unstable();
         function.labels.dedup();

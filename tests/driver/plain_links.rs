@@ -74,7 +74,7 @@ fn the_profile_file_of_another_program_under_the_variable() -> Result<()> {
     project.write("other.fdata", "0 [unknown] 0 1 main 0 0 1\n0 [unknown] 0 1 unheard_of 0 0 999\n")?;
     project
         .command("perf")
-        .args("record -q -N -e cpu-clock:u sh -c".split(' '))
+        .args("record -q -N -e cpu-clock:u -o perf.data sh -c".split(' '))
         .arg("seq 3000000 | wc")
         .finish()?;
     for profile in ["other.fdata", "perf.data"] {

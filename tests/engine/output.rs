@@ -93,10 +93,7 @@ fn valgrind_runs_and_names_moved_code() -> Result<()> {
 #[test]
 fn valgrind_names_the_code_of_a_file_of_one_page() -> Result<()> {
     let shop = Workshop::new("valgrind-small", "x86_64", "gcc")?;
-    fs::write(
-        shop.path("small.c"),
-        "int main(void) { return ((volatile int *)__builtin_malloc(4))[1] & 0; }",
-    )?;
+    fs::write(shop.path("small.c"), "int main(void) { int *p = __builtin_malloc(4); p[1] = 0; }")?;
     let app = shop.link("small.c", "app", &["-O0", "--shuffle=1"])?;
     let complaint = text(&command("valgrind").arg("-q").arg(app).finish()?.stderr);
     assert!(complaint.lines().nth(1).is_some_and(|line| line.contains(": main (")), "{complaint}");
@@ -113,8 +110,8 @@ fn perf_names_moved_code_and_not_variables() -> Result<()> {
     )?;
     shop.link("spin.c", "app", &["--shuffle=1"])?;
     let perf = |line: &str| command("perf").current_dir(&shop.folder).args(line.split(' ')).succeed();
-    perf("record -q -N -e cpu-clock:u ./app")?;
-    let samples = perf("script -F ip,sym")?;
+    perf("record -q -N -e cpu-clock:u -o perf.data ./app")?;
+    let samples = perf("script -i perf.data -F ip,sym")?;
     assert!(samples.contains(" main") && !samples.contains("zeroed"), "{samples}");
     assert!(shop.disassemble("app", ".text.hotlink")?.iter().any(|(.., text)| text.contains("0xbebc1ff")));
     Ok(())

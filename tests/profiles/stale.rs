@@ -63,9 +63,8 @@ fn losing_more_than_half_of_a_profile_is_a_warning() -> Result<()> {
 #[test]
 fn require_counts_only_the_weight_that_still_fits() -> Result<()> {
     let app = App::new("require", "x86_64")?;
-    let misfits: String =
-        (1..50).map(|at| format!("1 classify {at:x} 1 classify {:x} 0 100\n", 0xfff00 + at)).collect();
-    app.write("app.fdata", format!("0 [unknown] 0 1 main 0 0 100\n{misfits}"))?;
+    let misfits: String = (0xfff00..0xfff30).map(|offset| format!("1 classify {offset:x} 100\n")).collect();
+    app.write("app.fdata", format!("no_lbr\n1 main 0 100\n{misfits}"))?;
     let rewrite = |options: &str| app.hotlink(&format!("rewrite app -o fast {options}"));
     rewrite("--profile app.fdata --hotlink-require=1").finish()?;
     assert!(rewrite("--profile app.fdata --require 90").fail()?.contains("90% is required"));

@@ -13,13 +13,6 @@ use crate::verify::{Both, Claim, Fault};
 
 impl Walker<'_, '_> {
     pub(super) fn follow_inlined(&mut self, call: Insn, start: u64) -> Result<(), Fault> {
-        let link = call.writes & !self.decoder.probes().stack_pointer;
-        if liveness::at(self.decoder, self.subject.images.old, call.end(), link) == Liveness::Read {
-            return Err(Fault::at(
-                Both { old: call.address, new: start },
-                "the caller needs its return address",
-            ));
-        }
         let (mut pending, mut seen) = (vec![Both { old: call.target, new: start }], HashSet::default());
         while let Some(at) = pending.pop() {
             if seen.insert(at) {
@@ -36,6 +29,10 @@ impl Walker<'_, '_> {
             Both { old: Some(old), .. } if old.flow == Flow::Return => {
                 if !self.decoder.undoes_call(self.subject.images.old, call, &old) {
                     return Err(Fault::at(start, "the callee does not return as it was called"));
+                }
+                let link = call.writes & !self.decoder.probes().stack_pointer;
+                if liveness::at(self.decoder, self.subject.images.old, call.end(), link) == Liveness::Read {
+                    return Err(Fault::at(start, "the caller needs its return address"));
                 }
                 return self.resume(call, start.new, start.new);
             }
