@@ -1,6 +1,6 @@
 //! What registers and stack slots hold, as far as that bears on a dispatch.
 
-use crate::arch::{Effects, Memory, Op, Register, Usage, Width};
+use crate::arch::{Effects, Flow, Memory, Op, Register, Usage, Width};
 use crate::lift::Draft;
 use crate::lift::table::Formula;
 
@@ -45,7 +45,8 @@ pub(super) enum Event {
 #[derive(Clone, Default)]
 pub(super) struct State {
     registers: [Value; Register::COUNT],
-    /// The frame slots that hold an address or a target.
+    /// The frame slots that hold an address or a target. Those that hold other results are too many, so they are kept
+    /// only up to the next branch or call: unoptimized code stores a target just before it jumps there.
     slots: Vec<(Slot, Value)>,
 }
 
@@ -123,7 +124,11 @@ impl State {
                 memory.base.filter(|&base| draft.program.arch.facts().frame_registers.contains(base))?;
             (memory.index.is_none() && join == Join::Hopeful).then_some((base, memory.offset))
         };
-        let mut event = None;
+        // Where addresses are constants, one instruction can name a label and add to it.
+        let is_arithmetic = !matches!(effects.op, Op::Constant { .. }) && !effects.writes.is_empty();
+        let names_label =
+            matches!(named(Usage::Whole), Some(Value::Address(address)) if draft.is_inner(address));
+        let mut event = (is_arithmetic && names_label).then_some(Event::Misuse);
         let mut uses = |registers: &[Option<Register>]| {
             let is_label = |&register: &Register| matches!(self.get(register), Value::Address(address) if draft.is_inner(address));
             if registers.iter().flatten().any(is_label) {
@@ -184,6 +189,9 @@ impl State {
             }
             Op::Other | Op::Fetch | Op::JumpTo(_) => None,
         };
+        if draft.code.insns[index].flow == Flow::Branch || draft.code.insns[index].is_call() {
+            self.slots.retain(|slot| slot.1 != Value::Computed);
+        }
         let clobbered = if matches!(effects.op, Op::Fetch) { Value::Unknown } else { Value::Computed };
         for (register, value) in effects.clobbers.iter().map(|register| (register, clobbered)).chain(result) {
             self.registers[usize::from(register.0)] = value;
@@ -197,7 +205,9 @@ impl State {
 
     fn spill(&mut self, place: Option<Slot>, value: Value) {
         self.slots.retain(|known| Some(known.0) != place);
-        if matches!(value, Value::Address(_) | Value::Target(_)) && self.slots.len() < MOST_SLOTS {
+        if matches!(value, Value::Address(_) | Value::Target(_) | Value::Computed)
+            && self.slots.len() < MOST_SLOTS
+        {
             self.slots.extend(place.map(|place| (place, value)));
         }
     }
