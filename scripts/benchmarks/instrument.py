@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from .common import Bench, Program, compared, table
+from .common import HOSTS, Bench, Program, compared, table
 from .measure import cost_of
 
 
@@ -15,11 +15,12 @@ def run(bench: Bench) -> None:
 def rows(program: Program) -> Iterator[list[str]]:
     ours, theirs = program.path("counting"), program.path("bolt-counting")
     folder, fdata = program.path("counts"), program.path("bolt.fdata")
-    link = program.link_command("counting", f"instrument={folder}")
     bolt = cost_of(program.bolt_instrument_command(theirs, fdata))
-    yield ["Time added to a plain link", *compared(program.seconds_added(link), bolt.seconds, "s")]
-    peak = cost_of(link, whole_tree=True).peak_bytes
-    yield ["Peak memory", *compared(peak / 1e9, bolt.peak_bytes / 1e9, "GB")]
+    for host, options in HOSTS.items():
+        link = program.link_command("counting", f"instrument={folder}", *options)
+        yield [f"Time added to a plain link, {host}", *compared(program.seconds_added(link), bolt.seconds, "s")]
+        peak = cost_of(link, whole_tree=True).peak_bytes
+        yield [f"Peak memory, {host}", *compared(peak / 1e9, bolt.peak_bytes / 1e9, "GB")]
 
     times = [
         [cost_of(program.run_command("train", binary)).seconds for binary in (program.plain(), ours, theirs)]
