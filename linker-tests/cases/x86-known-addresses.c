@@ -17,7 +17,7 @@ int fetch(int *);
 extern char fetch_fault[], *key[2], *fault_table[2];
 __asm__(
   ".pushsection .text\n"
-  ".globl fetch; .type fetch, %function; .type fetch_fault, %function\n"
+  ".type fetch, %function; .type fetch_fault, %function\n"
   "fetch: fetch_fault: mov (%rdi), %eax; ret\n"
   ".popsection\n");
 

@@ -68,7 +68,8 @@ impl Walker<'_, '_> {
             let is_new = new
                 .section_at(pointer.value.new)
                 .is_some_and(|section| old.section_named(section.name).is_none());
-            if is_new && !old.is_code(pointer.value.old) {
+            // `_end` stays as it is, and may be where the first new section starts.
+            if is_new && pointer.value.differ() && !old.is_code(pointer.value.old) {
                 self.walk.labels.copies.push(pointer);
             } else {
                 self.subject.check_pointer(pointer, &mut self.found)?;
