@@ -314,6 +314,9 @@ pub fn parse_sections<'a>(header: &elf::FileHeader64<LE>, bytes: &'a [u8]) -> Re
         if end > ADDRESS_LIMIT || !section.alignment.is_power_of_two() || section.alignment > 1 << 30 {
             return Err(malformed(format_args!("section {index} has an impossible size or alignment")));
         }
+        if matches!(section.kind, elf::SHT_DYNAMIC | elf::SHT_DYNSYM) && !section.is_allocated() {
+            return Err(malformed(format_args!("section {index} is for the loader, but is not loaded")));
+        }
         Ok(section)
     };
     table.iter().enumerate().map(parse).collect()

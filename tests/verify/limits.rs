@@ -62,6 +62,11 @@ fn refusals() -> Result<()> {
     let indented: String = (0..4000).map(|depth| format!("{:depth$}a:\n", "")).collect();
     fs::write(folder.join("indented.yaml"), format!("---\n{indented}"))?;
     fs::write(folder.join("text"), "not a program")?;
+    for table in ["dynamic", "dynsym"] {
+        let mut objcopy = support::command("llvm-objcopy-22");
+        objcopy.arg(format!("--set-section-flags=.{table}=readonly")).args(["input", table]);
+        objcopy.current_dir(&folder).finish()?;
+    }
     capped(&folder, "rewrite input -o output --shuffle=1").finish()?;
     let mut bolt = support::command("/usr/lib/llvm-22/bin/llvm-bolt");
     bolt.args(["input", "-o", "bolted"]).current_dir(&folder).finish()?;
@@ -71,6 +76,8 @@ fn refusals() -> Result<()> {
         ("rewrite input -o unused --skip=((a{999}){999}){999}", "size limit"),
         ("rewrite output -o unused --shuffle=1", "hotlink has already rewritten"),
         ("rewrite bolted -o unused --shuffle=1", "BOLT has already rewritten"),
+        ("rewrite dynamic -o unused --shuffle=1", "is for the loader"),
+        ("rewrite dynsym -o unused --shuffle=1", "is for the loader"),
         ("verify input text", "the output is malformed"),
         ("verify output input", "-Wl,-q"),
     ] {
