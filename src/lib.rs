@@ -19,6 +19,7 @@ mod report;
 mod runtime;
 mod select;
 mod sorted;
+mod spare;
 mod unwind;
 mod verify;
 

@@ -6,6 +6,7 @@ use crate::arch::micro::Micro;
 use crate::arch::{Operand, Register, Transfer};
 use crate::lift::{Inserted, NewCode, Place};
 use crate::program::{EntryId, FunctionId};
+use crate::spare;
 use crate::unwind::Unwind;
 
 /// A place in a body. The first ones are numbered as the graph's blocks.
@@ -261,6 +262,17 @@ impl Body {
         for count in calls.chain(weights).chain([&mut self.count]) {
             *count = (*count as f64 * share) as u64;
         }
+    }
+
+    pub(super) fn release_spare_room(&mut self) {
+        for part in [&mut self.hot, &mut self.cold].into_iter().chain(&mut self.stubs) {
+            spare::release(&mut part.items);
+        }
+        spare::release(&mut self.stubs);
+        spare::release(&mut self.positions);
+        spare::release(&mut self.links);
+        spare::release(&mut self.entries);
+        spare::release(&mut self.weights);
     }
 
     /// Whether its old code is overwritten.

@@ -51,6 +51,7 @@ pub fn lower(program: &Program, graph: Graph, arrangement: &Arrangement) -> Resu
     home::settle(program, graph.function, &mut body);
     body.start_sizes(program);
     body.unwind = graph.unwind;
+    body.release_spare_room();
     Ok(body)
 }
 
@@ -361,10 +362,6 @@ impl<'g> Lowering<'g> {
             .map(|call| Call { from: self.label(call.block), callee: call.callee, count: call.count })
             .collect();
         self.body.entries.sort_unstable_by_key(|entry| entry.0.0);
-        self.body.hot.items.shrink_to_fit();
-        self.body.cold.items.shrink_to_fit();
-        self.body.links.shrink_to_fit();
-        self.body.positions.shrink_to_fit();
         self.body
     }
 }

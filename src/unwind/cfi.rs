@@ -15,6 +15,7 @@ use super::frames::{Fde, Frames, Prelude};
 use super::pointer::{Slice, push_signed, push_unsigned};
 use crate::layout::Part;
 use crate::sorted::overlapping;
+use crate::spare;
 
 type Rule = RegisterRule<usize>;
 
@@ -103,7 +104,7 @@ impl Rows {
             )?;
             rows.append(entry.rows(&frames.section, &bases, &mut context)?, fde.range.end, prelude)?;
         }
-        rows.0.shrink_to_fit();
+        spare::release(&mut rows.0);
         Ok(rows)
     }
 
