@@ -136,7 +136,7 @@ impl<'a> References<'a> {
 
 impl Subject<'_> {
     /// Whether an address has gone along with its section. The end of one section may be the start of another.
-    fn follows_section(&self, value: Both<u64>) -> bool {
+    pub(super) fn follows_section(&self, value: Both<u64>) -> bool {
         self.relocated.iter().any(|Both { old, new }| {
             let is_unwind_table =
                 self.images.old.section_at(old.start).is_some_and(|s| s.name == b".eh_frame");

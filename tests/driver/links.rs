@@ -191,3 +191,12 @@ fn mistakes_name_their_cause_and_keep_the_old_output() -> Result<()> {
         Ok(())
     })
 }
+
+/// `__rela_iplt_end` moves with its section, to where a new section starts.
+#[test]
+fn a_static_file_that_is_already_linked_verifies() -> Result<()> {
+    let project = Project::new("linked-static")?;
+    project.link_plainly(Host::Gnu).args(["-static", "-Wl,-q"]).finish()?;
+    project.hotlink().args(["rewrite", "app", "-o", "app", "--shuffle=1", "--verify"]).finish()?;
+    project.expect_rewritten("app")
+}

@@ -68,8 +68,9 @@ impl Walker<'_, '_> {
             let is_new = new
                 .section_at(pointer.value.new)
                 .is_some_and(|section| old.section_named(section.name).is_none());
-            // `_end` stays as it is, and may be where the first new section starts.
-            if is_new && pointer.value.differ() && !old.is_code(pointer.value.old) {
+            // A new section may start at `_end`, which stays as it is, or at the end of a section that moves.
+            let is_end = !pointer.value.differ() || self.subject.follows_section(pointer.value);
+            if is_new && !is_end && !old.is_code(pointer.value.old) {
                 self.walk.labels.copies.push(pointer);
             } else {
                 self.subject.check_pointer(pointer, &mut self.found)?;
