@@ -50,7 +50,8 @@ const char *hotlink_version(void);
 // Parses the arguments that the linker leaves to hotlink: every `--hotlink-NAME[=VALUE]`, and
 // `--strip-all`, `--strip-debug`, `--discard-all` and `--build-id=STYLE`, where STYLE is `none`,
 // `fast`, `md5`, `sha1`, `sha256` or `0xHEX`. `--output=FILE` says where the image will go; split
-// DWARF is written beside it. Free the result with `hotlink_options_free`.
+// DWARF is written beside it. `--gathered` says that the linker follows `hotlink_symbol_order`.
+// Free the result with `hotlink_options_free`.
 enum hotlink_status hotlink_options_new(const char *const *arguments,
                                         size_t count,
                                         struct hotlink_options **options_out,
@@ -61,6 +62,13 @@ enum hotlink_status hotlink_options_new(const char *const *arguments,
 size_t hotlink_options_build_id_size(const struct hotlink_options *options);
 
 void hotlink_options_free(struct hotlink_options *options);
+
+// Optional, before an x86-64 link: the symbols whose sections the linker should put side by side, so
+// that the file grows less. The output's bytes are their names, one on each line; it has none if
+// there is little to gain. Free it with `hotlink_output_free`.
+enum hotlink_status hotlink_symbol_order(const struct hotlink_options *options,
+                                         struct hotlink_output **output_out,
+                                         struct hotlink_error **error_out);
 
 // Rewrites an ELF image that was linked with `--emit-relocs`. The image is only read, and only
 // during the call. Free the result with `hotlink_output_free`.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::build::{Linked, Workspace};
-use crate::support::{self, EVERY_PASS, Host, Run};
+use crate::support::{self, EVERY_PASS, Host, NO_STUBS, Run};
 
 /// Under several seeds the program prints what the plain link does, and the right functions move.
 pub fn shuffled(workspace: &Workspace) -> Result<()> {
@@ -15,7 +15,8 @@ pub fn shuffled(workspace: &Workspace) -> Result<()> {
     // Each host gets seeds of its own, so that a case sees more layouts in the same time.
     let first = workspace.host as u64 * count + 1;
     for seed in first..first + count {
-        let options = format!("shuffle={seed}{}", if seed == first { "" } else { EVERY_PASS });
+        let more = ["", EVERY_PASS, NO_STUBS][..=(seed - first) as usize % 3].concat();
+        let options = format!("shuffle={seed}{more}");
         let Some(linked) = plain.relink(&format!("seed-{seed}"), &options)? else { break };
         expect_directives(workspace, &reports(&linked)?).with_context(|| format!("with seed {seed}"))?;
         if seed == first {

@@ -50,8 +50,12 @@ pub struct Output {
 
 /// Rewrites an ELF image that was linked with `-q`.
 pub fn rewrite(image: &[u8], options: &Options) -> Result<Output> {
+    on_own_threads(options, || run(image, options))
+}
+
+fn on_own_threads<T: Send>(options: &Options, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0)).build();
-    pool.map_err(|error| Error::Internal(error.to_string()))?.install(|| run(image, options))
+    pool.map_err(|error| Error::Internal(error.to_string()))?.install(work)
 }
 
 /// The pipeline.
@@ -103,8 +107,10 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
         runtime.complete(&program, &mut bodies, std::mem::take(&mut selection.ledgers), &mut addresses)
     });
     let hugify = Hugify::new(&program, options, &mut bodies, &mut addresses, &mut warnings)?;
-    let mut layout =
-        report.stage("assign addresses", || Layout::new(&program, bodies, addresses, plan.code_address))?;
+    let mut layout = report.stage("assign addresses", || {
+        let reclaimed = options.reclaims().then(|| layout::reclaim(&program, &mut bodies));
+        Layout::new(&program, bodies, addresses, reclaimed.unwrap_or_default(), plan.code_address)
+    })?;
     let debug = report.stage("update debug info", || debug.update(&program, &layout, &mut warnings))?;
     let output = report
         .stage("emit", || emit::emit(&program, writer, options, &mut layout, instrumented, hugify, debug))?;

@@ -29,6 +29,14 @@ pub struct Options {
     #[arg(long)]
     pub hugify: bool,
 
+    /// Put new code where moved functions were, without stubs [default: if the linker gathered them]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub use_old_text: Option<bool>,
+
+    /// Whether the linker was given [`crate::profile::symbol_order`].
+    #[arg(skip)]
+    pub(crate) is_gathered: bool,
+
     /// Make the output count its own branches into this folder
     #[arg(long, value_name = "DIR", conflicts_with_all = ["profile", "shuffle"])]
     pub instrument: Option<PathBuf>,
@@ -99,6 +107,11 @@ impl Options {
     /// One setting may cover a build's instrumented and optimized links, so `hugify` alone is no error.
     pub(crate) fn wants_huge_pages(&self) -> bool {
         self.hugify && (self.shuffle.is_some() || !self.profile.is_empty())
+    }
+
+    /// Start-up code for counters or huge pages counts on the new segment.
+    pub(crate) fn reclaims(&self) -> bool {
+        self.use_old_text.unwrap_or(self.is_gathered) && !self.hugify && self.instrument.is_none()
     }
 }
 

@@ -46,9 +46,11 @@ pub fn select(program: &Program, goal: &Goal, options: &Options, debug: &DebugIn
         Some((graph, entered))
     };
     let optimizer = Optimizer::new(program, options, debug, goal.price(), &load);
-    let outcomes: Vec<_> = program
-        .ids()
-        .filter(|&id| goal.wants(id))
+    let wanted: Vec<FunctionId> = program.ids().filter(|&id| goal.wants(id)).collect();
+    // The costly ones may be neighbours, so no thread takes many at once.
+    let outcomes: Vec<_> = wanted
+        .into_par_iter()
+        .with_max_len(64)
         .map(|id| (id, build(program, goal, options, &optimizer, id)))
         .collect();
 

@@ -1,7 +1,7 @@
 // Throws, rethrows and destructors on a hot path, with hot and cold call sites in one function.
 // Splitting must keep every call site with its landing pad, action and frame state.
 // cflags: -O2
-// modes: pie no-pie static-pie shared sections
+// modes: pie no-pie static static-pie shared sections
 // moved: risky middle main
 #include <stdio.h>
 typedef unsigned long long u64;

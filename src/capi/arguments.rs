@@ -19,6 +19,7 @@ pub fn parse<'a>(words: impl Iterator<Item = &'a OsStr>) -> Result<Options> {
         output: matches.get_one("output").cloned(),
         package: None,
     };
+    options.is_gathered = matches.get_flag("gathered");
     Ok(options)
 }
 
@@ -41,7 +42,7 @@ fn command() -> Command {
         // The host acts on this one; it is here so that a misspelling of it gets a suggestion.
         .arg(Arg::new("linker").long("linker"))
         .mut_args(prefixed)
-        .args(["strip-all", "strip-debug", "discard-all"].map(flag))
+        .args(["strip-all", "strip-debug", "discard-all", "gathered"].map(flag))
         .arg(Arg::new("build-id").long("build-id").value_parser(build_id))
         .arg(Arg::new("output").long("output").value_parser(clap::value_parser!(std::path::PathBuf)))
         .disable_help_flag(true)

@@ -57,7 +57,8 @@ pub extern "C" fn hotlink_version() -> *const c_char {
 /// Parses the arguments that the linker leaves to hotlink: every `--hotlink-NAME[=VALUE]`, and
 /// `--strip-all`, `--strip-debug`, `--discard-all` and `--build-id=STYLE`, where STYLE is `none`,
 /// `fast`, `md5`, `sha1`, `sha256` or `0xHEX`. `--output=FILE` says where the image will go; split
-/// DWARF is written beside it. Free the result with `hotlink_options_free`.
+/// DWARF is written beside it. `--gathered` says that the linker follows `hotlink_symbol_order`.
+/// Free the result with `hotlink_options_free`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hotlink_options_new(
     arguments: *const *const c_char,
@@ -93,6 +94,25 @@ pub unsafe extern "C" fn hotlink_options_build_id_size(options: *const hotlink_o
 pub unsafe extern "C" fn hotlink_options_free(options: *mut hotlink_options) {
     // SAFETY: the pointer is null or came from `deliver`.
     unsafe { free(options) }
+}
+
+/// Optional, before an x86-64 link: the symbols whose sections the linker should put side by side, so
+/// that the file grows less. The output's bytes are their names, one on each line; it has none if
+/// there is little to gain. Free it with `hotlink_output_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hotlink_symbol_order(
+    options: *const hotlink_options,
+    output_out: *mut *mut hotlink_output,
+    error_out: *mut *mut hotlink_error,
+) -> hotlink_status {
+    let list = || {
+        // SAFETY: the options are null or live.
+        let options = &unsafe { options.as_ref() }.ok_or_else(|| null("options"))?.0;
+        let image = crate::on_own_threads(options, || Ok(crate::profile::symbol_order(options)))?;
+        Ok(hotlink_output { image, warnings: Vec::new(), dependencies: Vec::new() })
+    };
+    // SAFETY: each pointer is null or writable.
+    unsafe { deliver(list, output_out, error_out) }
 }
 
 /// Rewrites an ELF image that was linked with `--emit-relocs`. The image is only read, and only

@@ -34,6 +34,12 @@ impl Options {
         unsafe { hotlink_options_build_id_size(self.0) }
     }
 
+    pub fn symbol_order(&self) -> Result<Vec<u8>, Failure> {
+        // SAFETY: the handle outlives the call.
+        let output = call(|output, error| unsafe { hotlink_symbol_order(self.0, output, error) });
+        Ok(Output(output?).image().to_vec())
+    }
+
     pub fn rewrite(&self, image: &[u8]) -> Result<Output, Failure> {
         // SAFETY: the handle and the image outlive the call.
         call(|output, error| unsafe { hotlink_rewrite(self.0, image.as_ptr(), image.len(), output, error) })

@@ -1,9 +1,10 @@
 //! Writes moved code and its jump tables, and fills what it left with traps.
 
+use object::elf;
 use rayon::prelude::*;
 
-use crate::elf::{Access, CODE_SECTION, Writer};
-use crate::layout::{Body, Content, Layout, Part, out_of_reach, vacated};
+use crate::elf::{Access, CODE_SECTION, NewSection, Writer};
+use crate::layout::{Body, Content, Layout, Part, RECLAIMED_SECTION, out_of_reach, vacated};
 use crate::program::Program;
 use crate::{Error, Result};
 
@@ -39,27 +40,38 @@ pub(super) fn place_jump_tables(layout: &mut Layout, writer: &mut Writer) {
 pub(super) fn write(program: &Program, layout: &Layout, writer: &mut Writer) -> Result<()> {
     let facts = program.arch.facts();
     facts.fill_with_traps(writer.appended_mut(CODE_SECTION));
+    for id in layout.bodies.iter().filter(|body| body.vacates()).filter_map(|body| body.function) {
+        for range in vacated(program, id) {
+            facts.fill_with_traps(writer.bytes_mut(range.start, (range.end - range.start) as usize));
+        }
+    }
     // In batches, so that no second copy of all the code is ever held.
     for bodies in layout.bodies.chunks(4096) {
         let encode_body = |body| Body::parts(body).map(|part| encode(program, layout, body, part)).collect();
         let encoded: Vec<Vec<Vec<u8>>> = bodies.par_iter().map(encode_body).collect::<Result<_>>()?;
         for (body, parts) in bodies.iter().zip(encoded) {
-            for range in
-                body.function.filter(|_| body.vacates()).into_iter().flat_map(|id| vacated(program, id))
-            {
-                facts.fill_with_traps(writer.bytes_mut(range.start, (range.end - range.start) as usize));
-            }
             for (part, bytes) in body.parts().zip(parts) {
-                match part.home {
-                    Some(_) => writer.patch(part.address, &bytes),
-                    None => writer.appended_mut(CODE_SECTION)[(part.address - layout.range.start) as usize..]
-                        [..bytes.len()]
+                match part.address.checked_sub(layout.range.start) {
+                    Some(offset) => writer.appended_mut(CODE_SECTION)[offset as usize..][..bytes.len()]
                         .copy_from_slice(&bytes),
+                    None => writer.patch(part.address, &bytes),
                 }
             }
         }
     }
     Ok(())
+}
+
+/// Says which old entries are gone on purpose.
+pub(super) fn list_reclaimed(layout: &Layout) -> Option<NewSection> {
+    let bounds = layout.reclaimed.iter().flat_map(|range| [range.start, range.end]);
+    (!layout.reclaimed.is_empty()).then(|| NewSection {
+        name: RECLAIMED_SECTION.into(),
+        kind: elf::SHT_PROGBITS,
+        flags: elf::SectionFlags(0),
+        alignment: 8,
+        bytes: bounds.flat_map(u64::to_le_bytes).collect(),
+    })
 }
 
 fn encode(program: &Program, layout: &Layout, body: &Body, part: &Part) -> Result<Vec<u8>> {

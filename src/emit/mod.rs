@@ -62,7 +62,7 @@ pub fn emit(
     if let Some(hugify) = hugify {
         hugify.hook(layout, &mut writer);
     }
-    debug.into_iter().for_each(|section| writer.set_unloaded(section));
+    debug.into_iter().chain(code::list_reclaimed(layout)).for_each(|section| writer.set_unloaded(section));
     if options.bat {
         writer.set_unloaded(bat::section(program, layout));
     }

@@ -109,7 +109,7 @@ pub struct Part {
     pub kind: PartKind,
     pub address: u64,
     pub items: Vec<Item>,
-    /// The vacated bytes that it lies in. Without them it is in the new segment.
+    /// The vacated bytes that it lies in. Without them it is in reclaimed bytes or the new segment.
     pub home: Option<Range<u64>>,
     /// Whether its items' offsets are the same at any address.
     pub is_rigid: bool,
@@ -154,8 +154,10 @@ pub struct Body {
     pub name: &'static str,
     pub hot: Part,
     pub cold: Part,
-    /// One for each entry. With none, the old code stays as it is.
+    /// One for each entry. With none, the old code stays as it is, unless it is reclaimed.
     pub stubs: Vec<Part>,
+    /// Whether other functions' code may take the place of its entry.
+    pub is_reclaimed: bool,
     /// What the hot part's address must be a multiple of.
     pub alignment: u64,
     /// How much more padding it is worth to start it on a cache line.
@@ -277,6 +279,6 @@ impl Body {
 
     /// Whether its old code is overwritten.
     pub fn vacates(&self) -> bool {
-        !self.stubs.is_empty()
+        self.is_reclaimed || !self.stubs.is_empty()
     }
 }

@@ -7,6 +7,7 @@ mod functions;
 mod home;
 mod lower;
 pub mod order;
+mod reclaim;
 mod relax;
 
 pub use arrange::Arrangement;
@@ -15,6 +16,7 @@ pub use encode::{Addresses, RuntimeAddresses, relocate_all};
 pub use functions::{order_functions, shuffle_functions};
 pub use home::vacated;
 pub use lower::lower;
+pub use reclaim::{RECLAIMED_SECTION, reclaim};
 pub use relax::{Layout, out_of_reach};
 
 pub const CACHE_LINE: u64 = 64;

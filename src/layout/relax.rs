@@ -5,13 +5,14 @@
 //! thunk. None of these steps is ever undone, so the rounds end.
 //!
 //! The new segment is a row of clusters, each with hot parts, then their thunks, then their cold parts. Only
-//! a program with more moved code than a call can span has several.
+//! a program with more moved code than a call can span has several. The row starts in reclaimed bytes, if any.
 
 use std::ops::Range;
 
 use foldhash::HashMap;
 use rayon::prelude::*;
 
+use super::reclaim::Space;
 use super::{Addresses, Body, CACHE_LINE, Content, Item, Part, PartKind, Target};
 use crate::arch::{Arch, Facts, Site, Transfer};
 use crate::lift::Liveness;
@@ -25,6 +26,8 @@ pub struct Layout {
     pub addresses: Addresses,
     /// The code in the new segment.
     pub range: Range<u64>,
+    /// The stretches of old code that hold new code instead.
+    pub reclaimed: Vec<Range<u64>>,
     pub thunk_count: usize,
     /// By function, its index in `bodies`.
     body_of: Vec<Option<u32>>,
@@ -43,7 +46,13 @@ type Failure = (usize, usize);
 const LEAD_IN: u64 = 64;
 
 impl Layout {
-    pub fn new(program: &Program, bodies: Vec<Body>, addresses: Addresses, start: u64) -> Result<Layout> {
+    pub fn new(
+        program: &Program,
+        bodies: Vec<Body>,
+        addresses: Addresses,
+        reclaimed: Vec<Range<u64>>,
+        start: u64,
+    ) -> Result<Layout> {
         let (bodies, mut clusters) = cluster(program, bodies);
         let mut body_of = vec![None; program.functions.len()];
         for (index, body) in (0..).zip(&bodies) {
@@ -51,7 +60,8 @@ impl Layout {
                 body_of[id.index()] = Some(index);
             }
         }
-        let mut layout = Layout { bodies, addresses, range: start..start, thunk_count: 0, body_of };
+        let mut layout =
+            Layout { bodies, addresses, range: start..start, reclaimed, thunk_count: 0, body_of };
         loop {
             layout.place(program.arch.facts(), &clusters);
             let addresses = &layout.addresses;
@@ -75,12 +85,14 @@ impl Layout {
     }
 
     fn place(&mut self, facts: &Facts, clusters: &[Cluster]) {
-        let mut end = self.range.start + LEAD_IN;
+        let mut space = Space::new(&self.reclaimed, self.range.start + LEAD_IN);
         for cluster in clusters {
             let bodies = &mut self.bodies[cluster.bodies.clone()];
             for body in bodies.iter_mut() {
-                let start = preferred_start(end, body.hot.size(), body.most_padding);
-                end = body.hot.place(facts, start.next_multiple_of(body.alignment));
+                space.take(|free| {
+                    let start = preferred_start(free, body.hot.size(), body.most_padding);
+                    body.hot.place(facts, start.next_multiple_of(body.alignment))
+                });
             }
             for body in bodies {
                 let mut free = body.cold.home.as_ref().map(|home| home.start);
@@ -88,16 +100,16 @@ impl Layout {
                     let stub_end = stub.place(facts, stub.address);
                     free = free.map(|start| if start == stub.address { stub_end } else { start });
                 }
-                let cold_end = body.cold.place(facts, free.unwrap_or(end));
-                if free.is_none() {
-                    end = cold_end;
+                match free {
+                    Some(home) => _ = body.cold.place(facts, home),
+                    None => space.take(|free| body.cold.place(facts, free)),
                 }
                 for &(id, label) in &body.entries {
                     self.addresses.entries[id.0 as usize] = body.address_of(label);
                 }
             }
         }
-        self.range.end = end;
+        self.range.end = space.segment_end();
     }
 
     /// Deals with what does not fit or does not reach. Returns whether there was any.

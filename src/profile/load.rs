@@ -29,7 +29,7 @@ pub fn load<'a>(options: &Options, image: Option<&Image<'a>>) -> Result<Loaded<'
     if options.profile.is_empty() {
         return Ok(Loaded::default());
     }
-    let names = image.map(Names::of);
+    let names = image.map(if options.is_gathered { Names::of_gathered } else { Names::of });
     let (mut files, mut folders) = (Vec::new(), Vec::new());
     for path in &options.profile {
         match path.is_dir() {

@@ -37,6 +37,18 @@ pub struct Names<'a> {
 
 impl<'a> Names<'a> {
     pub fn of(image: &Image<'a>) -> Names<'a> {
+        // Addresses in a rewritten image are not the input's, and the symbol table's order is the nearest thing.
+        let is_rewritten = image.section_named(super::bat::SECTION).is_some();
+        Names::numbered_by(image, |symbol| if is_rewritten { 0 } else { symbol.address })
+    }
+
+    /// For a link with [`super::symbol_order`], as they would be in a plain one.
+    pub fn of_gathered(image: &Image<'a>) -> Names<'a> {
+        Names::numbered_by(image, |symbol| symbol.section.map_or(0, |index| image.sections[index].address))
+    }
+
+    /// Namesakes of equal rank are in the order of the symbol table.
+    fn numbered_by(image: &Image<'a>, rank: impl Fn(&Symbol) -> u64) -> Names<'a> {
         let mut names = Names::default();
         let mut file = &b""[..];
         for symbol in image.symbols.iter() {
@@ -46,13 +58,7 @@ impl<'a> Names<'a> {
                 names.add(image, symbol, file);
             }
         }
-        // Addresses in a rewritten image are not the input's, and the symbol table's order is the nearest thing.
-        if image.section_named(super::bat::SECTION).is_none() {
-            names
-                .locals
-                .values_mut()
-                .for_each(|namesakes| namesakes.sort_by_key(|local| local.symbol.address));
-        }
+        names.locals.values_mut().for_each(|namesakes| namesakes.sort_by_key(|local| rank(&local.symbol)));
         names.join_routines();
         names
     }

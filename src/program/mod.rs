@@ -82,6 +82,8 @@ pub struct Program<'a> {
     entry_ids: HashMap<u64, EntryId>,
     /// What each fragment refers to.
     pub scans: Vec<Scan>,
+    /// Likewise for the gaps between fragments, which are never patched.
+    pub gap_scans: Vec<Scan>,
     pub pointers: Vec<Pointer>,
     pub markers: Vec<Marker>,
     /// The instructions whose operand lies in a section that moves, and that section.
@@ -123,6 +125,7 @@ impl<'a> Program<'a> {
             entries: Vec::new(),
             entry_ids: HashMap::default(),
             scans: Vec::new(),
+            gap_scans: Vec::new(),
             pointers: Vec::new(),
             markers: Vec::new(),
             section_references: HashMap::default(),
@@ -171,7 +174,7 @@ impl<'a> Program<'a> {
             }
         }
         program.entry_ids = program.entries.iter().map(|entry| (entry.address, entry.id)).collect();
-        Ok(Program { scans, pointers: data.pointers, markers: data.markers, ..program })
+        Ok(Program { scans, gap_scans: gaps, pointers: data.pointers, markers: data.markers, ..program })
     }
 
     /// By address.

@@ -27,6 +27,8 @@ pub struct Scan {
     pub(super) jumps_indirectly: bool,
     /// Whether its last instruction is an ordinary one, after which the next fragment runs.
     pub(super) falls_through: bool,
+    /// Whether it does so, or would if its last call returned.
+    pub may_run_on: bool,
     pub(super) final_callee: Option<u64>,
 }
 
@@ -86,8 +88,8 @@ impl Scan {
     fn note_ending(&mut self, program: &Program, range: &Range<u64>, code: &Code) {
         let mut real = code.insns.iter().rev().filter(|insn| insn.flow != Flow::Nop).peekable();
         let ends_in_data = program.islands_in(range).any(|island| island.end == range.end);
-        self.falls_through =
-            !ends_in_data && real.peek().is_none_or(|last| last.continues() && !last.may_not_return());
+        self.may_run_on = !ends_in_data && real.peek().is_none_or(|last| last.continues());
+        self.falls_through = self.may_run_on && real.peek().is_none_or(|last| !last.may_not_return());
         if self.falls_through && code.insns.iter().all(|insn| matches!(insn.flow, Flow::Next | Flow::Nop)) {
             self.pinned = Some(Reason::Prefix);
         }

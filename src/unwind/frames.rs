@@ -125,6 +125,11 @@ impl<'a> Frames<'a> {
         gimli::BaseAddresses::default().set_eh_frame(self.address)
     }
 
+    /// Where each personality routine is, or the pointer to it.
+    pub fn personalities(&self) -> impl Iterator<Item = u64> {
+        self.cies.iter().filter_map(|cie| Some(cie.personality?.target))
+    }
+
     /// The FDEs that start in a range.
     pub fn fdes_in(&self, range: &Range<u64>) -> &[Fde] {
         starting_in(&self.fdes, range, |fde| fde.range.start)

@@ -6,9 +6,9 @@ use object::read::elf::{RelrIterator, Sym};
 use object::{LittleEndian as LE, elf};
 use rayon::prelude::*;
 
-use super::image::{Image, Section, Segment, little_endian};
+use super::image::{Image, Relocation, Section, Segment, little_endian};
 use super::isa::{self, Stored};
-use super::{Both, Fault, Findings, Pointer, Subject};
+use super::{Both, Claim, Fault, Findings, Pointer, Subject};
 
 pub const CHANGED: &str = "data has changed that is not a reference to moved code";
 
@@ -154,8 +154,25 @@ pub(super) fn check(
     explained.extend(fields.free);
     explained.extend(fields.overwritten.into_iter().filter(|_| subject.runtime_data.is_some()));
     explained.par_sort_unstable_by_key(|range| range.start);
+    ranges.iter().for_each(|range| claim_lost_entries(subject, range.clone(), &explained, found));
     let objects = ranges.into_par_iter().map(|range| changed_objects(subject, range, &explained));
     Ok(Fault::first(objects.collect())?.concat())
+}
+
+/// A reference that is neither a pointer nor in a jump table stays as it is, so its entry must too.
+fn claim_lost_entries(subject: &Subject, range: Range<u64>, explained: &[Range<u64>], found: &mut Findings) {
+    let is_explained = |site| {
+        explained[..explained.partition_point(|field| field.start <= site)]
+            .last()
+            .is_some_and(|field| field.contains(&site))
+    };
+    let image = subject.images.old;
+    let is_pointer = |kind| matches!(isa::stored_by(image.machine(), kind), Stored::Pointer(_));
+    for &Relocation { site, target, kind, .. } in image.relocations_in(range) {
+        if subject.is_lost_entry(target) && !is_pointer(kind) && !is_explained(site) {
+            found.claims.push(Claim { at: Both::same(target), is_indirect: true, from: Both::same(site) });
+        }
+    }
 }
 
 fn changed_objects(

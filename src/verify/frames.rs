@@ -86,6 +86,11 @@ impl<'a> Frames<'a> {
         self.index.iter().map(|(range, _)| range.clone())
     }
 
+    /// The personality routines that are named directly.
+    pub fn personalities(&self) -> impl Iterator<Item = u64> {
+        self.cies.values().filter_map(|cie| cie.personality()?.direct().ok())
+    }
+
     /// The FDE that a binary search finds for `address`.
     fn position(&self, address: u64) -> Option<usize> {
         let position = self.index.partition_point(|(range, _)| range.start <= address).checked_sub(1)?;

@@ -15,6 +15,8 @@ pub struct Image<'a> {
     loads: Vec<Segment<'a>>,
     headers: &'a [elf::SectionHeader64<LE>],
     symbols: object::read::elf::SymbolTable<'a, Header>,
+    /// The stretches of the input's code whose entries it says that it has given up, by address.
+    reclaimed: Vec<Range<u64>>,
     /// The `-q` relocations of loaded sections, by site.
     relocations: Vec<Relocation>,
 }
@@ -75,8 +77,13 @@ impl<'a> Image<'a> {
             sections: Vec::new(),
             headers: table.iter().as_slice(),
             symbols: table.symbols(LE, file, elf::SHT_SYMTAB)?,
+            reclaimed: Vec::new(),
             relocations: Vec::new(),
         };
+        if let Some((_, list)) = table.section_by_name(LE, b".hotlink.reclaimed") {
+            let stretch = |bounds: &[u8]| little_endian(&bounds[..8])..little_endian(&bounds[8..]);
+            image.reclaimed = list.data(LE, file)?.chunks_exact(16).map(stretch).collect();
+        }
         for raw in table.iter().filter(|raw| has(raw, elf::SHF_ALLOC)) {
             let bytes = raw.data(LE, file)?;
             if !bytes.is_empty() {
@@ -197,6 +204,11 @@ impl<'a> Image<'a> {
 
     pub fn section_named(&self, name: &[u8]) -> Option<&Section<'a>> {
         self.sections.iter().find(|section| section.name == name)
+    }
+
+    pub fn has_reclaimed(&self, address: u64) -> bool {
+        let index = self.reclaimed.partition_point(|stretch| stretch.end <= address);
+        self.reclaimed.get(index).is_some_and(|stretch| stretch.contains(&address))
     }
 
     pub fn is_code(&self, address: u64) -> bool {

@@ -60,14 +60,16 @@ impl Survey {
         }
         survey.taken.par_sort_unstable();
 
-        // An old entry must still work, for callers that nobody knows of.
+        // An old entry must still work, for callers that nobody knows of. Without it, the known ones must do.
         entries.extend(
             units.functions.iter().filter(|symbol| !symbol.is_local).map(|symbol| symbol.range.start),
         );
         entries.par_sort_unstable();
         entries.dedup();
-        let is_entry = |&address: &u64| units.function_at(address).is_some();
-        let stubs = entries.into_iter().filter(is_entry).map(Both::same);
+        let is_entry =
+            |&address: &u64| units.function_at(address).is_some() && !subject.is_lost_entry(address);
+        let stubs =
+            entries.into_iter().filter(is_entry).chain(subject.frames.old.personalities()).map(Both::same);
         found.claims.extend(stubs.map(|at| Claim { at, is_indirect: true, from: at }));
         survey.check_frames(subject)?;
         Ok(survey)
@@ -147,6 +149,11 @@ fn groups(subject: &Subject, scans: &[Scan]) -> Vec<usize> {
 }
 
 impl Subject<'_> {
+    /// Whether a function started at `address`, and the output says that it has no stub.
+    pub(super) fn is_lost_entry(&self, address: u64) -> bool {
+        self.images.new.has_reclaimed(address) && self.units.function_at(address).is_some()
+    }
+
     /// Whether `address` starts a function, or lies where the PLT and other code without symbols does.
     pub(super) fn is_entry(&self, address: u64) -> bool {
         let is_plt = self
@@ -160,7 +167,10 @@ impl Subject<'_> {
 
 fn scan(subject: &Subject, decoder: &mut dyn Decoder, unit: &Unit) -> Result<Scan, Fault> {
     let is_changed = subject.images.map(|image| image.bytes(&unit.range)).differ();
-    if let Some(scan) = compare(subject, decoder, unit, is_changed)? {
+    // Another function there may happen to look the same.
+    if !subject.images.new.has_reclaimed(unit.range.start)
+        && let Some(scan) = compare(subject, decoder, unit, is_changed)?
+    {
         return Ok(Scan { is_changed, ..scan });
     }
     let old = compare(subject, decoder, unit, false)?.unwrap_or_default();
@@ -190,10 +200,13 @@ fn compare(
                 return Ok(None);
             }
             is_surely_code &= old.flow != Flow::Unknown || old.len > 1;
-            if old.is_direct() && (is_surely_code || differs) {
+            let values = old.operands.iter().flatten().map(|operand| operand.value);
+            let matters =
+                is_surely_code || values.chain([old.target]).any(|address| subject.is_lost_entry(address));
+            if old.is_direct() && (matters || differs) {
                 scan.add_transfer(unit, Both { old: &old, new });
             }
-            if old.operands[0].is_some() && (is_surely_code || is_changed) {
+            if old.operands[0].is_some() && (matters || is_changed) {
                 let outcome = references.compare(subject, decoder, Both { old: &old, new });
                 if is_changed && outcome.is_err() {
                     return Ok(None);

@@ -103,6 +103,21 @@ fn optimized_code() -> Result<()> {
 }
 
 #[test]
+fn code_that_takes_the_place_of_other_code() -> Result<()> {
+    for line in ["gcc scopes.c -Og", "clang scopes.c -ffunction-sections"] {
+        let build = Build::new("x86_64", Host::Lld, line)?;
+        let shuffled = build.shuffle(&["--use-old-text"])?;
+        crate::compare::check(&build.plain, &shuffled)?;
+        let symbols = check(&build, &build.plain, &shuffled)?;
+        assert!(
+            symbols.iter().any(|symbol| symbol.contains(" .text of ") && !symbol.contains("cold")),
+            "{symbols:?}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn backtrace_from_a_stub() -> Result<()> {
     for arch in ARCHES {
         let build = Build::new(arch, Host::Lld, "clang scopes.c")?;

@@ -42,6 +42,10 @@ static void survive_mistakes(const hotlink_options *options) {
   assert(hotlink_rewrite(options, image, size, NULL, NULL) == HOTLINK_NULL_ARGUMENT);
   assert(!hotlink_output_image(NULL) && !hotlink_output_size(NULL) && !hotlink_options_build_id_size(NULL));
   assert(!hotlink_output_warning(NULL, 0) && !hotlink_output_dependency(NULL, 0) && !hotlink_error_message(NULL));
+  hotlink_output *order = NULL;
+  assert(hotlink_symbol_order(NULL, &order, NULL) == HOTLINK_NULL_ARGUMENT);
+  assert(hotlink_symbol_order(options, &order, NULL) == HOTLINK_OK && !hotlink_output_size(order));
+  hotlink_output_free(order);
   hotlink_options_free(NULL);
   hotlink_output_free(NULL);
   hotlink_error_free(NULL);

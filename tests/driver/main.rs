@@ -5,6 +5,7 @@ mod bolt_scripts;
 mod build_systems;
 mod cargo_projects;
 mod embedding;
+mod gathering;
 mod header;
 mod hostile;
 mod html_report;

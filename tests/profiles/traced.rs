@@ -53,7 +53,9 @@ fn a_trace_of_the_optimized_program_translates_back_to_the_same_counts() -> Resu
         app.write("plain.txt", Trace::of(&app, "app")?.aggregated())?;
         let first = app.optimize("app", "--profile plain.txt --profiled-binary app")?;
         // A shuffle sends hot paths through cold parts.
-        for options in ["--profile plain.txt --profiled-binary app", "--shuffle 1", "--shuffle 2"] {
+        for options in
+            ["--profile plain.txt --profiled-binary app", "--shuffle 1", "--shuffle 2 --use-old-text"]
+        {
             app.hotlink(&format!("rewrite app -o deployed --bat {options}")).finish()?;
             let trace = Trace::of(&app, "deployed")?;
             app.write("deployed.txt", trace.aggregated())?;

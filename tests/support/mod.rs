@@ -20,6 +20,9 @@ pub const COMPILERS: [&str; 2] = ["gcc", "clang"];
 pub const EVERY_PASS: &str = ",--hotlink-inline-small-functions,--hotlink-plt,--hotlink-tail-duplication,\
     --hotlink-keep-nops=false,--hotlink-simplify-conditional-tail-calls";
 
+/// Likewise. It has an effect only on x86-64.
+pub const NO_STUBS: &str = ",--hotlink-use-old-text";
+
 const INSTALLED_LLD: &str = "/usr/bin/ld.lld-22";
 
 pub static LINKER_DIR: LazyLock<String> = LazyLock::new(|| {

@@ -87,8 +87,10 @@ fn check(arch: &'static str, seed: u64) -> Result<bool> {
         return Ok(false);
     };
 
-    let shuffles = ["shuffle=1".into(), format!("shuffle=2{}", support::EVERY_PASS)];
-    for option in shuffles.into_iter().chain(["instrument=profile".into(), "profile=profile".into()]) {
+    let stubs = random.pick(&["", support::NO_STUBS]);
+    let shuffles = ["shuffle=1".into(), format!("shuffle=2{}{stubs}", support::EVERY_PASS)];
+    for option in shuffles.into_iter().chain(["instrument=profile".into(), format!("profile=profile{stubs}")])
+    {
         let option = format!("-Wl,--hotlink-verify,--hotlink-report=report.json,--hotlink-{option}");
         let printed = program.run(&program.link("rewritten", host.hosted(), &[&option])?)?;
         ensure!(

@@ -4,12 +4,20 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use regex::bytes::Regex;
 
+use super::gather::SymbolOrder;
 use super::line::LinkLine;
 use crate::driver::files;
 
-/// Makes the host's rule for `host_target` one for the real output, which also depends on `inputs`.
-pub fn amend(line: &LinkLine, host_target: &Path, inputs: &[PathBuf]) -> Result<()> {
+/// Makes the host's rule for `host_target` one for the real output, which also depends on `inputs`, and not on
+/// the passing file of `order`.
+pub fn amend(
+    line: &LinkLine,
+    host_target: &Path,
+    inputs: &[PathBuf],
+    order: Option<&SymbolOrder>,
+) -> Result<()> {
     let Some(path) = line.dependency_file.as_ref().filter(|path| !files::is_special(path)) else {
         return Ok(());
     };
@@ -22,6 +30,10 @@ pub fn amend(line: &LinkLine, host_target: &Path, inputs: &[PathBuf]) -> Result<
     let mut text = [&escape(&line.output)?[..], b":"].concat();
     text.extend(inputs.iter().flat_map(|input| [b" ", &input[..]].concat()));
     text.extend(rest);
+    if let Some(path) = order.map(SymbolOrder::path) {
+        let mentions = Regex::new(&format!(r" \\\n {path}\b|\n{path}:\n"))?;
+        text = mentions.replace_all(&text, b"").into_owned();
+    }
     // An empty rule for each keeps Make going after a profile is deleted.
     text.extend(inputs.iter().flat_map(|input| [b"\n", &input[..], b":\n"].concat()));
     files::replace(path, &text, files::DATA)

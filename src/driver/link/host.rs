@@ -11,6 +11,7 @@ use std::process::{Command, ExitCode, Stdio};
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::gather::SymbolOrder;
 use super::image::Image;
 use super::line::{FLAGS_VARIABLE, LinkLine};
 use super::{response_file, search};
@@ -41,7 +42,7 @@ pub enum Messages {
 }
 
 pub struct Host {
-    flavor: Flavor,
+    pub flavor: Flavor,
     program: PathBuf,
     built_in: Option<BuiltInLld>,
 }
@@ -69,8 +70,14 @@ impl Host {
     }
 
     /// Links with relocations and a blank build ID. A line such as `ld -v` gives no image.
-    pub fn link_for_rewrite(&self, line: &LinkLine, build_id_size: usize) -> Result<Option<Image>> {
+    pub fn link_for_rewrite(
+        &self,
+        line: &LinkLine,
+        build_id_size: usize,
+        order: Option<&SymbolOrder>,
+    ) -> Result<Option<Image>> {
         let mut arguments = line.unstripped.clone();
+        arguments.extend(order.into_iter().flat_map(SymbolOrder::arguments));
         arguments.push("--emit-relocs".into());
         arguments.push(format!("--build-id=0x{}", "00".repeat(build_id_size)).into());
         // That optimization retargets calls and zeroes the relocations of debug sections.
@@ -186,7 +193,7 @@ impl Host {
         }
         let mut file = memory_file(MemfdFlags::empty())?;
         file.write_all(&response_file::join(arguments))?;
-        command.arg(format!("@/proc/self/fd/{}", file.as_raw_fd()));
+        command.arg(format!("@{}", path_of(&file)));
         Ok((command, Some(file)))
     }
 
@@ -216,6 +223,11 @@ fn file_name(program: &Path) -> &str {
     program.file_name().and_then(OsStr::to_str).unwrap_or_default()
 }
 
-fn memory_file(flags: MemfdFlags) -> Result<File> {
+/// A child that inherits the file finds it there too.
+pub fn path_of(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+pub fn memory_file(flags: MemfdFlags) -> Result<File> {
     Ok(memfd_create("hotlink", flags).context("cannot make a file in memory")?.into())
 }

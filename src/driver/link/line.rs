@@ -72,6 +72,8 @@ pub struct LinkLine {
     /// `-O2` or `--branch-to-branch`.
     pub may_shortcut_branches: bool,
     pub merges_debug_names: bool,
+    /// The user has an order of sections in mind.
+    pub orders_sections: bool,
     /// The linker prints something once the image is written.
     pub prints_afterwards: bool,
     /// `--version` or `--help`: nothing will be linked.
@@ -163,6 +165,13 @@ impl LinkLine {
             "O" => self.may_shortcut_branches |= text.parse().is_ok_and(|level: u32| level >= 2),
             "branch-to-branch" => self.may_shortcut_branches = true,
             "debug-names" | "no-debug-names" => self.merges_debug_names = name == "debug-names",
+            "symbol-ordering-file"
+            | "call-graph-ordering-file"
+            | "shuffle-sections"
+            | "bp-startup-sort"
+            | "bp-compression-sort" => self.orders_sections = true,
+            // A linker script can also hold addresses that have no relocations.
+            _ if name == "script" || name.starts_with('T') => self.orders_sections = true,
             "M" | "print-map" | "stats" | "perf" => self.prints_afterwards = true,
             "version" | "help" => self.only_asks = true,
             "build-id" if value.is_none() => self.delegated.push("--build-id=sha1".into()),

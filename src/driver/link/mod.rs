@@ -1,6 +1,7 @@
 //! hotlink as `ld`, `ld.lld` or `ld.mold`: a host linker makes the image, and the library rewrites it.
 
 mod dependency_file;
+mod gather;
 mod host;
 mod image;
 mod line;
@@ -12,6 +13,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
+use self::gather::SymbolOrder;
 pub use self::host::{BuiltInLld, Flavor};
 use self::host::{Host, Messages};
 use self::line::LinkLine;
@@ -25,7 +27,8 @@ pub fn run(flavor: Flavor, arguments: Vec<OsString>, built_in: Option<BuiltInLld
         return host.hand_over(&line);
     }
     let output = ["--output=".as_ref(), line.output.as_os_str()].join(OsStr::new(""));
-    let options = library::Options::new(&[line.library_arguments(), vec![output]].concat())?;
+    let arguments = [line.library_arguments(), vec![output]].concat();
+    let mut options = library::Options::new(&arguments)?;
     if line.emits_relocations && line.has_own_options && line.unserved.is_none() {
         bail!(
             "{}: a rewritten file cannot keep the relocations that -q asks for; drop -q, \
@@ -38,7 +41,11 @@ pub fn run(flavor: Flavor, arguments: Vec<OsString>, built_in: Option<BuiltInLld
         return host.hand_over(&line);
     }
 
-    let image = match host.link_for_rewrite(&line, options.build_id_size()) {
+    let order = SymbolOrder::new(&host, &line, &options)?;
+    if order.is_some() {
+        options = library::Options::new(&[arguments, vec!["--gathered".into()]].concat())?;
+    }
+    let image = match host.link_for_rewrite(&line, options.build_id_size(), order.as_ref()) {
         Ok(Some(image)) => image,
         Ok(None) => return Ok(ExitCode::SUCCESS),
         // A setting for a whole build must not break a link that only our additions upset.
@@ -53,7 +60,7 @@ pub fn run(flavor: Flavor, arguments: Vec<OsString>, built_in: Option<BuiltInLld
     match rewritten {
         Ok(output) => {
             output.warnings().for_each(|warning| warn(&warning));
-            dependency_file::amend(&line, &name, &output.dependencies())?;
+            dependency_file::amend(&line, &name, &output.dependencies(), order.as_ref())?;
             files::replace(&line.output, output.image(), files::EXECUTABLE)?;
         }
         Err(failure) if failure.status == HOTLINK_DECLINED && line.insists => {
@@ -63,7 +70,7 @@ pub fn run(flavor: Flavor, arguments: Vec<OsString>, built_in: Option<BuiltInLld
             note_plain_link(&line, &failure.message);
             host.run(&line, &line.plain, Messages::OnlyOnFailure, None)?;
             // A profile folder may gain a profile for this program later.
-            dependency_file::amend(&line, &line.output, &line.profiles())?;
+            dependency_file::amend(&line, &line.output, &line.profiles(), None)?;
         }
         Err(failure) => bail!("cannot link {}: {failure}", line.output.display()),
     }

@@ -8,6 +8,15 @@ use crate::elf::Image;
 use crate::profile::names::{LEAST_AGREEMENT, Names, Stems};
 use crate::{Error, Result};
 
+pub fn holds_one_program(folder: &Path) -> bool {
+    let paths = files_for(folder, None).unwrap_or_default();
+    codes(&paths).is_ok_and(|codes| codes.iter().all(|&code| code == codes[0]))
+}
+
+fn codes(paths: &[PathBuf]) -> Result<Vec<u64>> {
+    paths.iter().map(|path| Ok(CountsFile::open(path)?.code)).collect()
+}
+
 /// The files of the program with this very code; else those of the one that agrees with it on most function
 /// names. With no program given, all of them.
 pub fn files_for(folder: &Path, program: Option<(&Image, &Names)>) -> Result<Vec<PathBuf>> {
@@ -22,7 +31,7 @@ pub fn files_for(folder: &Path, program: Option<(&Image, &Names)>) -> Result<Vec
     }
     let Some((image, names)) = program else { return Ok(paths) };
 
-    let codes: Vec<u64> = paths.iter().map(|path| Ok(CountsFile::open(path)?.code)).collect::<Result<_>>()?;
+    let codes = codes(&paths)?;
     let mut chosen = code_hash(image);
     if !codes.contains(&chosen) {
         let (ours, mut best) = (names.stems(), LEAST_AGREEMENT);

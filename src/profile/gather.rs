@@ -1,0 +1,38 @@
+//! Names the hot functions before the link, so that the linker can put them side by side. Their old bytes are
+//! then one stretch, which [`crate::layout::reclaim`] takes back.
+
+use super::names::symbol_name;
+use super::{counts, load};
+use crate::Options;
+
+/// With fewer hot functions, there are too few bytes to win.
+const LEAST_FUNCTIONS: usize = 1000;
+
+/// The text of a symbol ordering file. It is empty if the link should keep its own order.
+pub fn symbol_order(options: &Options) -> Vec<u8> {
+    // A program is found in a folder by its code, which the order changes.
+    let is_ambiguous =
+        || options.profile.iter().any(|path| path.is_dir() && !counts::holds_one_program(path));
+    if options.use_old_text == Some(false) || options.hugify || is_ambiguous() {
+        return Vec::new();
+    }
+    // The rewrite reports what is wrong with a profile.
+    let profile = load(options, None).map(|loaded| loaded.profile).unwrap_or_default();
+    let hot = profile.functions.iter().zip(profile.weights()).filter(|&(_, weight)| weight > 0);
+    let mut names: Vec<&[u8]> = hot.map(|(function, _)| symbol_name(&function.name)).collect();
+    names.retain(|name| is_safe_to_list(name) && !options.skip.iter().any(|pattern| pattern.is_match(name)));
+    names.sort_unstable();
+    names.dedup();
+    if names.len() < LEAST_FUNCTIONS && options.use_old_text.is_none() {
+        return Vec::new();
+    }
+    names.iter().flat_map(|name| [name, &b"\n"[..]]).collect::<Vec<_>>().concat()
+}
+
+/// A linker orders every symbol of a name, and the order of data can matter. So only names that a compiler made
+/// up are listed, which no variable shares. A cold part is better left where it is.
+fn is_safe_to_list(name: &[u8]) -> bool {
+    matches!(name, [b'_', b'A'..=b'Z' | b'_', ..])
+        && name.iter().all(u8::is_ascii_graphic)
+        && memchr::memmem::find(name, b".cold").is_none()
+}
