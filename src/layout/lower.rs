@@ -50,9 +50,24 @@ pub fn lower(program: &Program, graph: Graph, arrangement: &Arrangement) -> Resu
     let mut body = lowering.finish();
     home::settle(program, graph.function, &mut body);
     body.start_sizes(program);
+    if program.arch.facts().jumps_need_scratch() && may_fall_short(&body, program.arch.facts().jump_reach) {
+        return Err(Reason::NoScratchRegister);
+    }
     body.unwind = graph.unwind;
     body.release_spare_room();
     Ok(body)
+}
+
+/// Whether a jump within a huge part has no register to go further with. Half of its reach is left for growth.
+fn may_fall_short(body: &Body, reach: u64) -> bool {
+    let huge = [&body.hot, &body.cold].into_iter().filter(|part| part.size() > reach / 2);
+    huge.flat_map(|part| &part.items).any(|item| match item.content {
+        Content::Transfer { target: Target::Label(label), scratch: None, .. } => {
+            let target = body.item_at(body.positions[label.0 as usize]);
+            u64::from(target.offset.abs_diff(item.offset)) > reach / 2
+        }
+        _ => false,
+    })
 }
 
 /// A pointer's low bits may be in use, so a function whose address is taken stays as aligned as it was.

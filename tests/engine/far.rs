@@ -1,4 +1,4 @@
-//! An AArch64 program with more code than a call can span, under BTI.
+//! More code than a call or a jump can span.
 
 use std::fmt::Write;
 use std::fs;
@@ -12,8 +12,8 @@ const STAGES: usize = 8;
 /// Functions of 1 MiB after each stage.
 const FILLERS: usize = 39;
 
-/// Stages lie 39 MiB apart. Each calls the next and a skipped function at the other end, has a rare block that
-/// calls a cold function there, and may leave by a conditional tail call.
+/// For AArch64 under BTI. Stages lie 39 MiB apart. Each calls the next and a skipped function at the other end,
+/// has a rare block that calls a cold function there, and may leave by a conditional tail call.
 fn source() -> Result<String> {
     let mut text = String::new();
     let mut function = |name: &str, body: &str| {
@@ -90,4 +90,24 @@ fn thunks_are_shared_and_hot_calls_need_none() -> Result<()> {
     assert_eq!(outputs(&["--shuffle=1", "--skip=^(filler[4-7]|skipped)", "--report=report.json"])?, plain);
     assert!(shop.report()?["functions"]["thunks"].as_u64() > Some(2));
     Ok(fs::remove_dir_all(&shop.folder)?)
+}
+
+#[test]
+fn a_function_that_outgrows_its_jumps_stays_and_the_rest_moves() -> Result<()> {
+    let shop = Workshop::new("huge", "riscv64", "clang")?;
+    // No register is written but the sum, so none is known to be free.
+    let source = r#"
+        __attribute__((naked)) long huge(long sum) {
+          __asm__(".rept 12\n .rept 100000\n addi a0, a0, 1\n .endr\n bnez a0, 1f\n ret\n 1:\n .endr\n ret");
+        }
+        int main(void) { return huge(0) != 1200000; }"#;
+    fs::write(shop.path("huge.c"), source)?;
+    shop.link("huge.c", "app", &["--shuffle=1", "--verify", "--report=report.json"])?;
+    shop.program("app").finish()?;
+    let report = shop.report()?;
+    let find =
+        |list: &str, name: &str| report[list].as_array()?.iter().find(|function| function["name"] == name);
+    assert_eq!(find("left", "huge").context("it moved")?["reason"], "no-scratch-register");
+    assert!(find("moved", "main").is_some());
+    Ok(())
 }
