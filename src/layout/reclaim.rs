@@ -8,6 +8,7 @@ use foldhash::HashSet;
 use rayon::prelude::*;
 
 use super::Body;
+use crate::arch::Code;
 use crate::program::{Fragment, Program, Scan};
 
 /// Lists the stretches for the verifier, each as two 64-bit addresses.
@@ -30,8 +31,10 @@ pub fn reclaim(program: &Program, bodies: &mut [Body]) -> Vec<Range<u64>> {
         body_of[id.index()] = Some(index);
     }
     let owner = |fragment: &Fragment| {
-        let [entry] = program.function(fragment.function).entries[..] else { return None };
-        let is_free = entry.address == fragment.range.start && !entry.keeps_address;
+        let function = program.function(fragment.function);
+        let [entry] = function.entries[..] else { return None };
+        let is_free =
+            entry.address == fragment.range.start && !entry.keeps_address && !function.may_be_entered_unseen;
         body_of[fragment.function.index()].filter(|_| is_free && !stuck.contains(&entry.address))
     };
     let follows = |before: &Fragment, fragment: &Fragment| {
@@ -73,10 +76,26 @@ fn stuck_targets(program: &Program) -> HashSet<u64> {
     });
     let of_gaps = program.gap_scans.par_iter().flat_map_iter(|scan| &scan.transfers);
     let mut targets: HashSet<u64> = of_fragments.chain(of_gaps).map(|insn| insn.target).collect();
+    let flawed = program.fragments().iter().zip(&program.scans).filter(|(_, scan)| scan.flaw.is_some());
+    for range in flawed.map(|(fragment, _)| &fragment.range).chain(program.gaps()) {
+        add_hidden_targets(program, range, &mut targets);
+    }
     targets.extend(program.frames.personalities());
     targets
         .extend(image.symbols.iter().filter(|symbol| symbol.section.is_none()).map(|symbol| symbol.address));
     targets
+}
+
+/// Data among instructions can hide one at any byte, and a call within a section has no relocation to show it.
+fn add_hidden_targets(program: &Program, range: &Range<u64>, targets: &mut HashSet<u64>) {
+    const LONGEST_INSTRUCTION: u64 = 15;
+    let mut code = Code::default();
+    for start in range.clone() {
+        code.clear();
+        program.arch.decode(program.image, start..range.end.min(start + LONGEST_INSTRUCTION), &mut code);
+        targets.extend(code.insns.first().map(|insn| insn.target));
+        targets.extend(code.operands.first().map(|operand| operand.target));
+    }
 }
 
 /// Hands out the reclaimed stretches in order of address, and then the new segment.

@@ -13,7 +13,9 @@ pub fn symbol_order(options: &Options) -> Vec<u8> {
     // A program is found in a folder by its code, which the order changes.
     let is_ambiguous =
         || options.profile.iter().any(|path| path.is_dir() && !counts::holds_one_program(path));
-    if options.use_old_text == Some(false) || options.hugify || is_ambiguous() {
+    // The rewrite reads the profile again, which a pipe does not allow.
+    let is_passing = || options.profile.iter().any(|path| !path.is_file() && !path.is_dir());
+    if options.use_old_text == Some(false) || options.hugify || is_passing() || is_ambiguous() {
         return Vec::new();
     }
     // The rewrite reports what is wrong with a profile.
@@ -29,8 +31,8 @@ pub fn symbol_order(options: &Options) -> Vec<u8> {
     names.iter().flat_map(|name| [name, &b"\n"[..]]).collect::<Vec<_>>().concat()
 }
 
-/// A linker orders every symbol of a name, and the order of data can matter. So only names that a compiler made
-/// up are listed, which no variable shares. A cold part is better left where it is.
+/// A linker orders every symbol of a name, and the order of data can matter. So only reserved names are listed,
+/// such as mangled ones, which a program's variables do not share. A cold part is better left where it is.
 fn is_safe_to_list(name: &[u8]) -> bool {
     matches!(name, [b'_', b'A'..=b'Z' | b'_', ..])
         && name.iter().all(u8::is_ascii_graphic)

@@ -42,7 +42,7 @@ impl<'a> Names<'a> {
         Names::numbered_by(image, |symbol| if is_rewritten { 0 } else { symbol.address })
     }
 
-    /// For a link with [`super::symbol_order`], as they would be in a plain one.
+    /// For a link with [`super::symbol_order`], in the order of the inputs, which a plain link usually keeps.
     pub fn of_gathered(image: &Image<'a>) -> Names<'a> {
         Names::numbered_by(image, |symbol| symbol.section.map_or(0, |index| image.sections[index].address))
     }

@@ -37,6 +37,8 @@ pub(super) struct References {
     /// Addresses that are named in ways that cannot be updated.
     pub strays: Vec<u64>,
     pub pins: Vec<(u64, Reason)>,
+    /// Where distances from an unknown base would lead, if each were from its own site.
+    pub guessed_targets: Vec<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -195,6 +197,8 @@ impl Finder<'_> {
         self.found.pins.push((relocation.target(), Reason::InnerReference));
         if relocation.symbol.is_function() {
             self.found.pins.push((relocation.symbol.address, Reason::InnerReference));
+        } else {
+            self.found.guessed_targets.push(relocation.target());
         }
     }
 

@@ -1,6 +1,7 @@
 //! Joins fragments into functions, and decides what each reference to code means for them.
 
 mod tables;
+mod unseen;
 
 use std::ops::Range;
 
@@ -33,6 +34,7 @@ struct Notes {
     pinned: Option<Reason>,
     /// Whether it resumes its caller past the return address, as split stacks' `__morestack` does.
     skips_in_caller: bool,
+    borders_named_padding: bool,
 }
 
 struct Grouper<'p> {
@@ -40,6 +42,8 @@ struct Grouper<'p> {
     /// A union-find forest over fragments. A root is its tree's lowest member.
     parents: Vec<usize>,
     notes: Vec<Notes>,
+    /// Those of [`References::guessed_targets`], and of the relative tables that belong to no function.
+    guessed_targets: Vec<u64>,
 }
 
 pub(super) fn functions(
@@ -53,6 +57,7 @@ pub(super) fn functions(
         program,
         parents: (0..count).collect(),
         notes: (0..count).map(|_| Notes::default()).collect(),
+        guessed_targets: data.guessed_targets.clone(),
     };
     grouper.add_symbols();
     let targets: Vec<Vec<Option<usize>>> = scans
@@ -63,6 +68,7 @@ pub(super) fn functions(
         grouper.join_bodies(index, scan, &targets[index]);
     }
     grouper.add_tables(scans, &data.offsets);
+    grouper.guessed_targets.sort_unstable();
     for (index, scan) in scans.iter().enumerate() {
         grouper.add_fragment(index, scan, &targets[index]);
     }
@@ -125,7 +131,7 @@ impl Grouper<'_> {
 
     /// Notes a pointer to `address` from outside the function.
     fn take_address(&mut self, address: u64, can_update: bool) {
-        let Some(index) = self.code_at(address) else { return };
+        let Some(index) = self.named_code(address) else { return };
         match self.uses(index, address) {
             Some(uses) => {
                 *uses = Uses {
@@ -241,6 +247,9 @@ impl Grouper<'_> {
             self.pin(index, Reason::InnerCall);
         }
         let is_padding = !self.range(target).contains(&insn.target);
+        if is_padding {
+            self.note_named_padding(target);
+        }
         match self.uses(target, insn.target) {
             Some(uses) if is_own && !is_call => uses.is_reached_within = true,
             Some(uses) => uses.is_entered = true,
@@ -252,7 +261,7 @@ impl Grouper<'_> {
     }
 
     fn add_operand(&mut self, source: Option<usize>, operand: &Operand, can_update: bool) {
-        let Some(target) = self.code_at(operand.target) else { return };
+        let Some(target) = self.named_code(operand.target) else { return };
         let is_own = source.is_some_and(|source| self.are_joined(source, target));
         if operand.usage == Usage::Access {
             self.pin(target, Reason::DataInCode);
@@ -264,6 +273,9 @@ impl Grouper<'_> {
     fn add_gap(&mut self, gap: &Range<u64>, scan: &Scan) {
         for insn in &scan.transfers {
             let Some(target) = self.program.extents.index_at(insn.target) else { continue };
+            if !self.range(target).contains(&insn.target) {
+                self.note_named_padding(target);
+            }
             match self.uses(target, insn.target) {
                 Some(uses) => uses.is_entered = true,
                 None => self.pin(target, Reason::InnerReference),
@@ -299,7 +311,7 @@ impl Grouper<'_> {
 
     fn add_data(&mut self, data: &References) {
         for pointer in &data.pointers {
-            let Some(index) = self.code_at(pointer.target) else { continue };
+            let Some(index) = self.named_code(pointer.target) else { continue };
             let is_cold_start = self.notes[index].start.is_reached_within && self.is_named_cold(index);
             if pointer.may_be_label && (self.uses(index, pointer.target).is_none() || is_cold_start) {
                 self.notes[index].labels.push(pointer.target);
@@ -371,6 +383,7 @@ impl Grouper<'_> {
             function.offsets.extend(&notes.offsets);
             function.markers.extend(&notes.markers);
             function.pinned = function.pinned.or(notes.pinned);
+            function.may_be_entered_unseen |= self.may_be_entered_unseen(index);
             if notes.start.is_address_taken && self.starts_with_label(index) {
                 function.pinned.get_or_insert(Reason::InnerReference);
             }

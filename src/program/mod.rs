@@ -55,6 +55,8 @@ pub struct Function {
     /// Instructions that a note names. They are kept even if they do nothing.
     pub markers: Vec<u64>,
     pub pinned: Option<Reason>,
+    /// Whether padding or a table with an unknown base may lead to it, so that it cannot do without its stubs.
+    pub may_be_entered_unseen: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -180,6 +182,11 @@ impl<'a> Program<'a> {
     /// By address.
     pub fn fragments(&self) -> &[Fragment] {
         &self.extents.fragments
+    }
+
+    /// The ranges of [`Self::gap_scans`].
+    pub fn gaps(&self) -> &[Range<u64>] {
+        &self.extents.gaps
     }
 
     /// The fragment that holds `address`, counting the padding after it.

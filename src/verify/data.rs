@@ -8,6 +8,7 @@ use rayon::prelude::*;
 
 use super::image::{Image, Relocation, Section, Segment, little_endian};
 use super::isa::{self, Stored};
+use super::sweep::Survey;
 use super::{Both, Claim, Fault, Findings, Pointer, Subject};
 
 pub const CHANGED: &str = "data has changed that is not a reference to moved code";
@@ -120,6 +121,7 @@ struct Fields {
 /// another way, and so must be tables of distances between labels.
 pub(super) fn check(
     subject: &Subject,
+    survey: &Survey,
     mut explained: Vec<Range<u64>>,
     found: &mut Findings,
 ) -> Result<Vec<Range<u64>>, Fault> {
@@ -154,13 +156,20 @@ pub(super) fn check(
     explained.extend(fields.free);
     explained.extend(fields.overwritten.into_iter().filter(|_| subject.runtime_data.is_some()));
     explained.par_sort_unstable_by_key(|range| range.start);
-    ranges.iter().for_each(|range| claim_lost_entries(subject, range.clone(), &explained, found));
+    ranges.iter().for_each(|range| claim_lost_entries(subject, survey, range.clone(), &explained, found));
     let objects = ranges.into_par_iter().map(|range| changed_objects(subject, range, &explained));
     Ok(Fault::first(objects.collect())?.concat())
 }
 
 /// A reference that is neither a pointer nor in a jump table stays as it is, so its entry must too.
-fn claim_lost_entries(subject: &Subject, range: Range<u64>, explained: &[Range<u64>], found: &mut Findings) {
+fn claim_lost_entries(
+    subject: &Subject,
+    survey: &Survey,
+    range: Range<u64>,
+    explained: &[Range<u64>],
+    found: &mut Findings,
+) {
+    const TABLE_SIZE: u64 = 64 << 10;
     let is_explained = |site| {
         explained[..explained.partition_point(|field| field.start <= site)]
             .last()
@@ -168,10 +177,16 @@ fn claim_lost_entries(subject: &Subject, range: Range<u64>, explained: &[Range<u
     };
     let image = subject.images.old;
     let is_pointer = |kind| matches!(isa::stored_by(image.machine(), kind), Stored::Pointer(_));
-    for &Relocation { site, target, kind, .. } in image.relocations_in(range) {
-        if subject.is_lost_entry(target) && !is_pointer(kind) && !is_explained(site) {
-            found.claims.push(Claim { at: Both::same(target), is_indirect: true, from: Both::same(site) });
+    for &Relocation { site, target, kind, names_code, names_function } in image.relocations_in(range) {
+        if is_pointer(kind) || is_explained(site) {
+            continue;
         }
+        // With no function's name to go by, it may be a distance from the nearest address that code takes.
+        let base =
+            survey.taken_up_to(site).filter(|base| names_code && !names_function && site - base < TABLE_SIZE);
+        let targets = base.map(|base| target.wrapping_sub(site - base)).into_iter().chain([target]);
+        let lost = targets.filter(|&target| subject.is_lost_entry(target)).map(Both::same);
+        found.claims.extend(lost.map(|at| Claim { at, is_indirect: true, from: Both::same(site) }));
     }
 }
 

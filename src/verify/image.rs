@@ -51,6 +51,7 @@ pub struct Relocation {
     pub target: u64,
     pub kind: elf::RelocationType,
     pub names_code: bool,
+    pub names_function: bool,
 }
 
 fn extent(start: u64, size: u64) -> Range<u64> {
@@ -114,7 +115,14 @@ impl<'a> Image<'a> {
             let base =
                 if symbol.st_type() == elf::STT_SECTION { section.sh_addr(LE) } else { symbol.st_value(LE) };
             let names_code = has(section, elf::SHF_EXECINSTR);
-            Some(Relocation { site, target: base.wrapping_add_signed(addend), kind, names_code })
+            let names_function = matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC);
+            Some(Relocation {
+                site,
+                target: base.wrapping_add_signed(addend),
+                kind,
+                names_code,
+                names_function,
+            })
         };
         let mut subjects = Vec::new();
         for raw in table.iter().filter(|raw| !has(raw, elf::SHF_ALLOC)) {

@@ -121,7 +121,7 @@ impl Subject<'_> {
         let mut found = Findings::default();
         let survey = Survey::new(self, &mut found)?;
         let tables = tables::check_relative(self, &survey, &mut found);
-        let changed_objects = data::check(self, tables, &mut found)?;
+        let changed_objects = data::check(self, &survey, tables, &mut found)?;
 
         let (mut walks, mut pointers) = (HashMap::<usize, Walk>::default(), Vec::new());
         while !found.claims.is_empty() || !found.pointers.is_empty() {

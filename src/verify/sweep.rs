@@ -98,6 +98,11 @@ impl Survey {
         subject.units.index_at(address).map_or(usize::MAX, |index| self.groups[index])
     }
 
+    /// The last address that code takes at or before `address`.
+    pub fn taken_up_to(&self, address: u64) -> Option<u64> {
+        Some(self.taken[..self.taken.partition_point(|taken| taken.0 <= address)].last()?.0)
+    }
+
     pub fn group_of(&self, unit: usize) -> usize {
         self.groups[unit]
     }
@@ -110,7 +115,8 @@ impl Survey {
     pub(super) fn open_claims(&self, subject: &Subject, found: &mut Findings) -> Vec<(usize, Claim)> {
         // A pointer to a gap is the end of something, and nothing calls it.
         let is_callable = |pointer: &Pointer| {
-            pointer.value.differ() || subject.units.at(pointer.value.old).is_some_and(|unit| !unit.is_gap)
+            let address = subject.past_padding(pointer.value.old);
+            pointer.value.differ() || subject.units.at(address).is_some_and(|unit| !unit.is_gap)
         };
         let pointers = found.pointers.drain(..).filter(is_callable);
         let mut claims = std::mem::take(&mut found.claims);
@@ -119,6 +125,8 @@ impl Survey {
             is_indirect: true,
             from: site,
         }));
+        let unchanged = claims.par_iter_mut().filter(|claim| !claim.at.differ());
+        unchanged.for_each(|claim| claim.at = Both::same(subject.past_padding(claim.at.old)));
         claims.par_sort_unstable();
         claims.dedup_by_key(|claim| (claim.at, claim.is_indirect));
         let is_vacated =
@@ -152,6 +160,12 @@ impl Subject<'_> {
     /// Whether a function started at `address`, and the output says that it has no stub.
     pub(super) fn is_lost_entry(&self, address: u64) -> bool {
         self.images.new.has_reclaimed(address) && self.units.function_at(address).is_some()
+    }
+
+    /// Padding may be no-ops. They lead on as before, unless the entry after them is lost.
+    fn past_padding(&self, address: u64) -> u64 {
+        let end = self.units.at(address).filter(|unit| unit.is_gap).map(|gap| gap.range.end);
+        end.filter(|&end| self.is_lost_entry(end)).unwrap_or(address)
     }
 
     /// Whether `address` starts a function, or lies where the PLT and other code without symbols does.
@@ -214,7 +228,11 @@ fn compare(
             }
             scan.jumps_indirectly |= old.flow == Flow::IndirectJump;
             if old.flow != Flow::Nop {
-                runs_on = matches!(old.flow, Flow::Next | Flow::Branch) && old.end() <= part.end;
+                // A last call seldom returns, but an entry is not given up on that hope.
+                let returns = old.flow == Flow::Call
+                    && old.end() == part.end
+                    && subject.is_lost_entry(subject.past_padding(part.end));
+                runs_on = returns || matches!(old.flow, Flow::Next | Flow::Branch) && old.end() <= part.end;
             }
             address = old.end();
         }

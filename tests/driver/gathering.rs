@@ -69,14 +69,21 @@ fn a_large_program_hardly_grows() -> Result<()> {
         assert_eq!(new_code_size(&project)? < all / 10, is_lld, "{host:?}");
         project.write("Makefile", "include app.d\napp:\n\t@echo relink\n")?;
         assert_mentions(&project.command("make").arg("app").succeed()?, &["up to date"]);
-        assert!(!support::text(&project.read("app.d")?).contains("/proc"));
+        assert!(!support::text(&project.read("app.d")?).contains("hotlink-order"));
     }
 
     project.write("order", "_Z8cold2000j\n")?;
-    for other_wish in ["-Wl,--symbol-ordering-file=order", "-Wl,--hotlink-hugify"] {
+    project.write("script", "SECTIONS { .stored : { QUAD(_Z7hot1500j) } } INSERT AFTER .rodata;")?;
+    let scripts = ["script", "-Wl,--default-script=script", "-Wl,-T,script,--hotlink-use-old-text"];
+    for other_wish in ["-Wl,--symbol-ordering-file=order", "-Wl,--hotlink-hugify"].iter().chain(&scripts) {
         link(&project, Host::Lld, &["large.o"]).arg(other_wish).finish()?;
         assert!(!has_reclaimed(&project)?, "{other_wish}");
     }
+
+    let mut piped = project.command("bash");
+    let line = r#"x86_64-linux-gnu-gcc "$@" large.o -o app -Wl,--hotlink-profile=<(cat app.fdata)"#;
+    piped.args(["-c", line, "-"]).args(Host::Lld.hosted()).finish()?;
+    assert!(new_code_size(&project)? > 0 && !has_reclaimed(&project)?);
     Ok(())
 }
 
@@ -105,7 +112,7 @@ fn namesakes_keep_their_numbers() -> Result<()> {
     Ok(())
 }
 
-/// Each of the first three has a user that cannot follow it.
+/// Most of these have a user that cannot follow them.
 const NEEDS_STUBS: &str = r"
     .macro function name
     .balign 16, 0xcc
@@ -115,6 +122,15 @@ const NEEDS_STUBS: &str = r"
     \name: mov $1, %eax
     ret
     .endm
+    .balign 16, 0xcc
+    .type in_table, @function
+    .size in_table, 3
+    in_table: xor %eax, %eax
+    ret
+    function spacer
+    function as_seen_from_the_entry
+    .skip 70000, 0xcc
+    function far_from_the_table
     function in_distance
     function after_short_jump
     .type short_jump, @function
@@ -122,6 +138,29 @@ const NEEDS_STUBS: &str = r"
     short_jump: jmp .Lnear
     .set .Lnear, after_short_jump
     function from_no_function
+    function before_padding
+    padding: nop
+    .type after_padding, @function
+    .size after_padding, 6
+    after_padding: mov $1, %eax
+    ret
+    .type short_of_return, @function
+    .size short_of_return, 5
+    short_of_return: call spacer
+    .type after_call, @function
+    .size after_call, 6
+    after_call: mov $1, %eax
+    ret
+    function before_hidden
+    .balign 16, 0xcc
+    .Lhidden: function hidden
+    .type misread, @function
+    .size misread, 15
+    misread: lea table(%rip), %rax
+    .byte 0xb0
+    call .Lhidden
+    .byte 0x06, 0xc3
+    function separator
     function unbound
     function last
     .section .text.bare
@@ -130,6 +169,12 @@ const NEEDS_STUBS: &str = r"
     .section .rodata
     .globl distance
     distance: .long in_distance - .
+    table: .rept 8
+    .long spacer - table
+    .endr
+    .long in_table - table
+    .data
+    .quad padding
     .section .note.GNU-stack
 ";
 
@@ -148,7 +193,10 @@ fn an_entry_that_is_still_needed_keeps_its_stub() -> Result<()> {
     let (plain, output) = (object::File::parse(&*plain)?, object::File::parse(&*output)?);
     assert!(output.symbol_by_name("unbound.stub").is_none());
     let listed = output.section_by_name(RECLAIMED).context("nothing was reclaimed")?.data()?;
-    for name in ["in_distance", "after_short_jump", "from_no_function"] {
+    assert!(output.symbol_by_name("hidden.stub").is_some());
+    for name in
+        ["in_distance", "in_table", "after_short_jump", "from_no_function", "after_padding", "after_call"]
+    {
         let stub =
             output.symbol_by_name(&format!("{name}.stub")).with_context(|| format!("{name} has no stub"))?;
         assert_eq!(Some(stub.address()), plain.symbol_by_name(name).map(|symbol| symbol.address()));

@@ -30,8 +30,8 @@ pub fn amend(
     let mut text = [&escape(&line.output)?[..], b":"].concat();
     text.extend(inputs.iter().flat_map(|input| [b" ", &input[..]].concat()));
     text.extend(rest);
-    if let Some(path) = order.map(SymbolOrder::path) {
-        let mentions = Regex::new(&format!(r" \\\n {path}\b|\n{path}:\n"))?;
+    if let Some(name) = order.map(SymbolOrder::file_name) {
+        let mentions = Regex::new(&format!(r"(?-u) \\\n .*{name}|\n.*{name}:\n"))?;
         text = mentions.replace_all(&text, b"").into_owned();
     }
     // An empty rule for each keeps Make going after a profile is deleted.

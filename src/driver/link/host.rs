@@ -224,10 +224,10 @@ fn file_name(program: &Path) -> &str {
 }
 
 /// A child that inherits the file finds it there too.
-pub fn path_of(file: &File) -> String {
+fn path_of(file: &File) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
-pub fn memory_file(flags: MemfdFlags) -> Result<File> {
+fn memory_file(flags: MemfdFlags) -> Result<File> {
     Ok(memfd_create("hotlink", flags).context("cannot make a file in memory")?.into())
 }

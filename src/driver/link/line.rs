@@ -74,6 +74,8 @@ pub struct LinkLine {
     pub merges_debug_names: bool,
     /// The user has an order of sections in mind.
     pub orders_sections: bool,
+    /// An option names a linker script. An input file can be one too.
+    pub names_script: bool,
     /// The linker prints something once the image is written.
     pub prints_afterwards: bool,
     /// `--version` or `--help`: nothing will be linked.
@@ -170,8 +172,8 @@ impl LinkLine {
             | "shuffle-sections"
             | "bp-startup-sort"
             | "bp-compression-sort" => self.orders_sections = true,
-            // A linker script can also hold addresses that have no relocations.
-            _ if name == "script" || name.starts_with('T') => self.orders_sections = true,
+            "script" | "default-script" | "dT" => self.names_script = true,
+            _ if name.starts_with('T') => self.names_script = true,
             "M" | "print-map" | "stats" | "perf" => self.prints_afterwards = true,
             "version" | "help" => self.only_asks = true,
             "build-id" if value.is_none() => self.delegated.push("--build-id=sha1".into()),

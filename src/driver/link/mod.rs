@@ -27,7 +27,10 @@ pub fn run(flavor: Flavor, arguments: Vec<OsString>, built_in: Option<BuiltInLld
         return host.hand_over(&line);
     }
     let output = ["--output=".as_ref(), line.output.as_os_str()].join(OsStr::new(""));
-    let arguments = [line.library_arguments(), vec![output]].concat();
+    let mut arguments = [line.library_arguments(), vec![output]].concat();
+    if gather::has_script(&line) {
+        arguments.push("--hotlink-use-old-text=false".into());
+    }
     let mut options = library::Options::new(&arguments)?;
     if line.emits_relocations && line.has_own_options && line.unserved.is_none() {
         bail!(

@@ -66,6 +66,8 @@ impl Grouper<'_> {
                     for offset in run.iter().chain(&entries) {
                         self.take_address(offset.target, false);
                     }
+                    let guessed = run.iter().filter(|offset| is_implicit(offset));
+                    self.guessed_targets.extend(guessed.map(|offset| offset.target));
                 }
             }
             previous = owner.map(|owner| (end, owner));
