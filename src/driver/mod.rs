@@ -24,15 +24,16 @@ pub use self::link::BuiltInLld;
 use self::link::Flavor;
 
 /// The `hotlink` program, which acts by the name that it is called as.
-pub fn main(built_in: Option<BuiltInLld>) -> ExitCode {
+/// `release_memory` has its allocator give freed memory back to the system.
+pub fn main(built_in: Option<BuiltInLld>, release_memory: fn()) -> ExitCode {
     let mut arguments = std::env::args_os();
     let program = arguments.next().unwrap_or_default();
     let arguments: Vec<OsString> = arguments.collect();
     finish(match Path::new(&program).file_name().and_then(OsStr::to_str) {
-        Some("ld") => link::run(Flavor::Gnu("ld"), arguments, built_in),
-        Some("ld.bfd") => link::run(Flavor::Gnu("ld.bfd"), arguments, built_in),
-        Some("ld.lld") => link::run(Flavor::Lld, arguments, built_in),
-        Some("ld.mold") => link::run(Flavor::Mold, arguments, built_in),
+        Some("ld") => link::run(Flavor::Gnu("ld"), arguments, built_in, release_memory),
+        Some("ld.bfd") => link::run(Flavor::Gnu("ld.bfd"), arguments, built_in, release_memory),
+        Some("ld.lld") => link::run(Flavor::Lld, arguments, built_in, release_memory),
+        Some("ld.mold") => link::run(Flavor::Mold, arguments, built_in, release_memory),
         Some("llvm-bolt") => bolt::llvm_bolt(&arguments).map(|()| ExitCode::SUCCESS),
         Some("perf2bolt") => bolt::perf2bolt(&arguments).map(|()| ExitCode::SUCCESS),
         Some("merge-fdata") => bolt::merge_fdata(&arguments).map(|()| ExitCode::SUCCESS),

@@ -10,5 +10,5 @@ fn main() -> std::process::ExitCode {
     let built_in = Some(lld::BUILT_IN);
     #[cfg(not(feature = "lld"))]
     let built_in = None;
-    hotlink::driver::main(built_in)
+    hotlink::driver::main(built_in, || mimalloc::collect(true))
 }

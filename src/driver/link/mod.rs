@@ -20,7 +20,12 @@ use self::line::LinkLine;
 use super::{files, library, note, warn};
 use crate::capi::hotlink_status::*;
 
-pub fn run(flavor: Flavor, arguments: Vec<OsString>, built_in: Option<BuiltInLld>) -> Result<ExitCode> {
+pub fn run(
+    flavor: Flavor,
+    arguments: Vec<OsString>,
+    built_in: Option<BuiltInLld>,
+    release_memory: fn(),
+) -> Result<ExitCode> {
     let line = LinkLine::parse(arguments, std::env::var_os(line::FLAGS_VARIABLE))?;
     let host = Host::find(flavor, &line, built_in)?;
     if line.options.is_empty() || line.only_asks {
@@ -47,6 +52,8 @@ pub fn run(flavor: Flavor, arguments: Vec<OsString>, built_in: Option<BuiltInLld
     let order = SymbolOrder::new(&host, &line, &options)?;
     if order.is_some() {
         options = library::Options::new(&[arguments, vec!["--gathered".into()]].concat())?;
+        // What the profile took would otherwise add to the linker's peak.
+        release_memory();
     }
     let image = match host.link_for_rewrite(&line, options.build_id_size(), order.as_ref()) {
         Ok(Some(image)) => image,
