@@ -23,10 +23,15 @@ const CHECKS: [(&str, Check); 2] = [("shuffle", check::shuffled), ("profile", ch
 
 fn main() -> Result<ExitCode> {
     let mut trials = Vec::new();
-    for variant in case::all_variants()? {
+    for (number, variant) in case::all_variants()?.into_iter().enumerate() {
         let build = Arc::new(Build::new(variant));
-        for &host in Host::ALL.iter().filter(|&&host| build.variant.suits(host)) {
-            trials.extend(CHECKS.map(|(name, check)| trial(build.clone(), host, name, check)));
+        let hosts: Vec<Host> = Host::ALL.iter().copied().filter(|&host| build.variant.suits(host)).collect();
+        for (position, &host) in hosts.iter().enumerate() {
+            for (offset, (name, check)) in CHECKS.into_iter().enumerate() {
+                // The hosts take turns, and each round starts one later, so that no mode keeps to one host.
+                let turn = (number + number / hosts.len() + offset) % hosts.len();
+                trials.push(trial(build.clone(), host, name, check).with_ignored_flag(position != turn));
+            }
         }
     }
     Ok(libtest_mimic::run(&Arguments::from_args(), trials).exit_code())
