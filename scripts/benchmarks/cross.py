@@ -32,5 +32,7 @@ def counts(program: Program) -> list[str]:
     log, cells = program.path("bolt.log").read_text(), []
     for ours, theirs in [("executed_instructions", "executed instructions"), ("taken_branches", "taken branches")]:
         counts = [int(count) for count in re.findall(rf"^ *(\d+) : {theirs}\b", log, re.MULTILINE)]
-        cells += [f"{after[ours] / before[ours] - 1:+.1%}", f"{counts[1] / counts[0] - 1:+.1%}" if counts[1:] else ""]
+        # llvm-bolt's totals leave out the functions that it skips, so both changes are set against the whole run.
+        change = f"{(counts[1] - counts[0]) / before[ours]:+.1%}" if counts[1:] else ""
+        cells += [f"{after[ours] / before[ours] - 1:+.1%}", change]
     return [str(program), f"{report['profile']['optimized_percent']:.2f}%", *cells]

@@ -25,7 +25,16 @@ def rows(program: Program) -> list[list[str]]:
     ]
 
 
+def without_dwarf(program: Program, binary: Path) -> Path:
+    """Valgrind 3.19 gives up on clang's DWARF 5. llvm-bolt's output has none, and stripping would break it."""
+    if ".debug_info" not in output_of(["readelf", "-SW", binary]):
+        return binary
+    output_of(["strip", "--strip-debug", binary, "-o", program.path("without-dwarf")])
+    return program.path("without-dwarf")
+
+
 def simulate(program: Program, binary: Path) -> list[int]:
+    binary = without_dwarf(program, binary)
     wrapper, result = program.path("under-cachegrind"), program.path("cachegrind.out")
     wrapper.write_text(f'#!/bin/sh\nexec {TOOL} --cachegrind-out-file="$RESULT" "$BINARY" "$@"\n')
     wrapper.chmod(0o755)
