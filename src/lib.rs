@@ -1,41 +1,51 @@
 //! hotlink: a post-link optimizer that lives inside the linker.
 
+// In the order of the pipeline. Each module imports only from those before it.
+
+mod base;
+
 mod arch;
-mod capi;
+mod elf;
+mod order;
+mod unwind;
+
+mod program;
+
+mod ir;
+
+mod lift;
+
+mod profile;
+
+mod passes;
+mod runtime;
+
+mod layout;
+
 mod debug;
+
+mod emit;
+
+mod report;
+mod verify;
+
+mod pipeline;
+
+mod capi;
 #[doc(hidden)]
 pub mod driver;
-mod elf;
-mod emit;
-mod error;
-mod goal;
-mod layout;
-mod lift;
-mod options;
-mod passes;
-mod profile;
-mod program;
-mod report;
-mod runtime;
-mod select;
-mod sorted;
-mod spare;
-mod unwind;
-mod verify;
 
 use std::path::PathBuf;
 
-pub use error::{Error, Result};
-pub use options::{BlockOrder, BuildId, FunctionOrder, HostOptions, Options};
+pub use base::error::{Error, Result};
+pub use base::options::{BlockOrder, BuildId, FunctionOrder, HostOptions, Options};
 
+use base::{SideFile, Stopwatch};
 use debug::DebugInfo;
-use elf::{Image, Plan, Writer};
-use goal::Goal;
-use layout::{Addresses, Layout};
-use profile::Binding;
+use elf::{Image, Plan};
+use layout::Layout;
+use pipeline::Moves;
 use program::Program;
-use report::Report;
-use runtime::{Hugify, Runtime};
 use unwind::Frames;
 
 /// A rewritten image, and what the host must pass on.
@@ -46,10 +56,19 @@ pub struct Output {
     pub warnings: Vec<String>,
     /// The files that were read, for `--dependency-file`.
     pub dependencies: Vec<PathBuf>,
+    /// Those that are still to be written.
+    pub(crate) side_files: Vec<SideFile>,
 }
 
-/// Rewrites an ELF image that was linked with `-q`.
+/// Rewrites an ELF image that was linked with `-q`. Split DWARF that changes is written once all else has succeeded.
 pub fn rewrite(image: &[u8], options: &Options) -> Result<Output> {
+    let mut output = rewrite_in_memory(image, options)?;
+    output.side_files.drain(..).try_for_each(|file| file.commit())?;
+    Ok(output)
+}
+
+/// Leaves the side files to the caller.
+pub(crate) fn rewrite_in_memory(image: &[u8], options: &Options) -> Result<Output> {
     on_own_threads(options, || run(image, options))
 }
 
@@ -58,66 +77,57 @@ fn on_own_threads<T: Send>(options: &Options, work: impl FnOnce() -> Result<T> +
     pool.map_err(|error| Error::Internal(error.to_string()))?.install(work)
 }
 
-/// The pipeline.
+/// The stages, in order.
 fn run(bytes: &[u8], options: &Options) -> Result<Output> {
-    let mut report = Report::default();
-    let mut warnings = Vec::new();
-    let image = report.stage("read image", || Image::parse(bytes));
-    let parts = image.and_then(|image| {
-        let arch = arch::for_image(&image)?;
-        image.check_rewritable()?;
-        Ok((Plan::new(&image, options)?, image, arch))
-    });
-    // A bad profile is an error even if the image is declined.
-    let (plan, image, arch) = parts.map_err(|error| profile::load(options, None).err().unwrap_or(error))?;
-    let frames = report.stage("read unwind tables", || Frames::parse(&image, arch.facts()))?;
-    // Each has stretches that use one core.
-    let (program, profiles) = report.stage("find functions and read profiles", || {
+    let mut clock = Stopwatch::default();
+    let (image, arch, plan) = clock.stage("read image", || read_image(bytes, options))?;
+    let frames = clock.stage("read unwind tables", || Frames::parse(&image, arch.facts()))?;
+    let (program, profiles) = clock.stage("find functions and read profiles", || {
         rayon::join(|| Program::new(&image, &*arch, &frames, &plan), || profile::load(options, Some(&image)))
     });
     let (profiles, program) = (profiles?, program?);
+    let dependencies = profiles.dependencies.clone();
+    let debug = clock.stage("read debug info", || DebugInfo::read(&image, &options.host));
+    let describes = |address| debug.describes(address);
 
-    let goal = match (options.shuffle, &options.instrument) {
-        (Some(seed), _) => Goal::Shuffle(seed),
-        (_, Some(folder)) => Goal::Instrument(Runtime::new(&program, folder, options)?.into()),
-        _ if options.profile.is_empty() => Goal::Copy,
-        _ => Goal::Optimize(
-            report.stage("match profile", || Binding::new(profiles.profile, profiles.names, &program)).into(),
-        ),
-    };
-    let debug = report.stage("read debug info", || DebugInfo::read(&image, &options.host, &mut warnings));
-    let mut selection =
-        report.stage("lift and arrange blocks", || select::select(&program, &goal, options, &debug));
-    if let Goal::Optimize(binding) = &goal {
-        warnings.extend(binding.fit(selection.staleness).judge(options)?);
-    }
-    let mut bodies = std::mem::take(&mut selection.bodies);
+    let Moves { mut bodies, startup, counters, account, warnings } =
+        match (options.shuffle, &options.instrument) {
+            (Some(seed), _) => pipeline::shuffle(&program, options, seed, &describes, &mut clock)?,
+            (_, Some(folder)) => pipeline::instrument(&program, options, folder, &mut clock)?,
+            _ if !options.profile.is_empty() => {
+                pipeline::optimize(&program, options, profiles, &describes, &mut clock)?
+            }
+            _ if options.require.is_some() => {
+                return Err(Error::Options(
+                    "require: there is no profile; name one with the option profile".into(),
+                ));
+            }
+            _ => Moves::default(),
+        };
     debug.keep_cold_code_above_entries(&program, &mut bodies);
-    let code_size = bodies.iter().map(|body| body.hot.size() + body.cold.size()).sum::<u64>();
-    let order = || match goal {
-        Goal::Optimize(_) => layout::order_functions(bodies, options.reorder_functions),
-        Goal::Shuffle(seed) => layout::shuffle_functions(&program, bodies, seed),
-        Goal::Instrument(_) | Goal::Copy => bodies,
-    };
-    // Ordering uses one core, so the image is copied meanwhile.
-    let copy = || Writer::new(&image, &plan, &options.host, 3 * code_size);
-    let (mut bodies, writer) = report.stage("order functions", || rayon::join(order, copy));
-    let mut addresses = Addresses::new(&program);
-    let instrumented = goal.runtime().map(|runtime| {
-        runtime.complete(&program, &mut bodies, std::mem::take(&mut selection.ledgers), &mut addresses)
-    });
-    let hugify = Hugify::new(&program, options, &mut bodies, &mut addresses, &mut warnings)?;
-    let mut layout = report.stage("assign addresses", || {
-        let reclaimed = options.reclaims().then(|| layout::reclaim(&program, &mut bodies));
-        Layout::new(&program, bodies, addresses, reclaimed.unwrap_or_default(), plan.code_address)
-    })?;
-    let debug = report.stage("update debug info", || debug.update(&program, &layout, &mut warnings))?;
-    let output = report
-        .stage("emit", || emit::emit(&program, writer, options, &mut layout, instrumented, hugify, debug))?;
-    if options.verify {
-        report.stage("verify", || verify::verify(bytes, &output))?;
-    }
 
-    report.conclude(&program, &layout, &goal, &selection, options)?;
-    Ok(Output { image: output, warnings, dependencies: profiles.dependencies })
+    let layout =
+        clock.stage("assign addresses", || Layout::new(&program, &plan, options, bodies, startup))?;
+    let debug = clock.stage("update debug info", || debug.update(&program, &layout))?;
+    let image =
+        clock.stage("emit", || emit::emit(&program, &plan, options, &layout, counters, debug.sections))?;
+    if options.verify {
+        clock.stage("verify", || verify::verify(bytes, &image))?;
+    }
+    report::conclude(&program, &layout, &account, clock.stages, options)?;
+
+    let warnings = [warnings, debug.warnings].concat();
+    Ok(Output { image, warnings, dependencies, side_files: debug.side_files })
+}
+
+fn read_image<'a>(bytes: &'a [u8], options: &Options) -> Result<(Image<'a>, Box<dyn arch::Arch>, Plan)> {
+    let read = || {
+        let image = Image::parse(bytes)?;
+        let arch = arch::for_image(&image)?;
+        image.check_rewritable()?;
+        let plan = Plan::new(&image, options)?;
+        Ok((image, arch, plan))
+    };
+    // A bad profile is an error even if the image is declined.
+    read().map_err(|error| profile::load(options, None).err().unwrap_or(error))
 }

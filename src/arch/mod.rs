@@ -30,6 +30,8 @@ use fingerprint::Forms;
 use crate::elf::Image;
 use crate::{Error, Result};
 
+pub const CACHE_LINE: u64 = 64;
+
 /// One instruction, or the few that stand for one.
 pub type Bytes = arrayvec::ArrayVec<u8, 31>;
 

@@ -13,7 +13,7 @@ use super::pool::Pool;
 use super::sites::{List, Scope, Sites, is_root};
 use super::unit::Attribute;
 use super::{Fault, Result};
-use crate::emit::AddressMap;
+use crate::layout::AddressMap;
 
 const TOO_SMALL: Fault = Fault::Unsupported("an entry too small for DW_AT_ranges");
 

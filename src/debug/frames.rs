@@ -15,7 +15,7 @@ use super::{Fault, Result};
 use crate::elf::{NewSection, integer};
 use crate::layout::Layout;
 use crate::program::{FunctionId, Program};
-use crate::unwind::describe_for_debugger;
+use crate::unwind::DebugRows;
 
 type Fde<'a> = FrameDescriptionEntry<Slice<'a>>;
 
@@ -45,16 +45,18 @@ pub fn update(program: &Program, layout: &Layout, warnings: &mut Vec<String>) ->
         // Folding identical code leaves several for one function.
         fdes.sort_by_key(Fde::initial_address);
         fdes.dedup_by_key(|fde| fde.initial_address());
-        let parts = describe_for_debugger(facts, (&section, bytes), &fdes, body).ok_or_else(|| {
+        let old = DebugRows::read(facts, (&section, bytes), &fdes).ok_or_else(|| {
             Fault::Other(format!(
                 "the state of {} is not understood",
                 String::from_utf8_lossy(&program.name(id))
             ))
         })?;
         let (first, format) = &extents[0];
-        let new = parts
-            .into_iter()
-            .flat_map(|(range, instructions)| record(&fdes[0], *format, range, &instructions));
+        let new = body.parts().flat_map(|part| {
+            let mut cfi = old.encoder(part.address);
+            part.describe_frames(facts, &old.rows, &mut cfi);
+            record(&fdes[0], *format, part.range(), &cfi.bytes)
+        });
         Ok([(first.start..first.start, new.collect())].into_iter().chain(removed).collect::<Vec<_>>())
     };
     let mut replacements = Vec::new();

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::bytes::{Push, set_length, store, tables};
 use super::space::Splice;
 use crate::elf::integer;
-use crate::emit::AddressMap;
+use crate::layout::AddressMap;
 
 fn words(pair: &[u8]) -> (u64, u64) {
     (integer(&pair[..8], false), integer(&pair[8..16], false))

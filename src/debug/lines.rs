@@ -8,7 +8,7 @@ use gimli::{ColumnType, DebugLine, DebugLineOffset, LineProgramHeader, LineRow, 
 
 use super::Result;
 use super::bytes::{Push, Slice, set_length, table_at, unsigned_len};
-use crate::emit::{AddressMap, Piece, Role};
+use crate::layout::{AddressMap, Piece, Role};
 
 /// What a row says of the code up to the next row.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -34,9 +34,10 @@ use std::path::Path;
 use rayon::prelude::*;
 
 use crate::HostOptions;
+use crate::base::SideFile;
+use crate::base::sorted::merge;
 use crate::elf::{Image, NewSection};
-use crate::emit::{AddressMap, merge};
-use crate::layout::{Body, Layout};
+use crate::layout::{AddressMap, Body, Layout};
 use crate::program::Program;
 use input::Input;
 use object::Object;
@@ -74,10 +75,12 @@ pub struct DebugInfo<'a> {
     host: &'a HostOptions,
     /// The code that units describe, merged and in order.
     described: Vec<Range<u64>>,
+    warnings: Vec<String>,
 }
 
 impl<'a> DebugInfo<'a> {
-    pub fn read(image: &'a Image<'a>, host: &'a HostOptions, warnings: &mut Vec<String>) -> Self {
+    pub fn read(image: &'a Image<'a>, host: &'a HostOptions) -> Self {
+        let mut warnings = Vec::new();
         let warn = |fault| warnings.push(format!("debug information is not updated: {fault}"));
         let input =
             (!host.strip_all && !host.strip_debug).then(|| Input::read(image).map_err(warn).ok()).flatten();
@@ -93,12 +96,12 @@ impl<'a> DebugInfo<'a> {
             );
         }
         merge(&mut described);
-        DebugInfo { input, host, described }
+        DebugInfo { input, host, described, warnings }
     }
 
     /// Whether a debugger will know the code at `address`.
     pub fn describes(&self, address: u64) -> bool {
-        !crate::sorted::overlapping(&self.described, &(address..address + 1), |range| range).is_empty()
+        !crate::base::sorted::overlapping(&self.described, &(address..address + 1), |range| range).is_empty()
     }
 
     /// gdb takes any address below a function's entry for part of its prologue, and moves a breakpoint on a line
@@ -111,21 +114,28 @@ impl<'a> DebugInfo<'a> {
         }
     }
 
-    /// Returns the sections that change. Split DWARF that changes is written beside the output.
-    pub fn update(
-        self,
-        program: &Program,
-        layout: &Layout,
-        warnings: &mut Vec<String>,
-    ) -> crate::Result<Vec<NewSection>> {
-        let Some(input) = self.input.filter(|_| !layout.bodies.is_empty()) else { return Ok(Vec::new()) };
-        let mut sections = update_units(&input, &AddressMap::new(program, layout), self.host, warnings)?;
-        match frames::update(program, layout, warnings) {
+    /// Returns the sections that change. Split DWARF that changes goes beside the output.
+    pub fn update(self, program: &Program, layout: &Layout) -> crate::Result<Updated> {
+        let mut warnings = self.warnings;
+        let Some(input) = self.input.filter(|_| !layout.bodies.is_empty()) else {
+            return Ok(Updated { warnings, ..Updated::default() });
+        };
+        let (mut sections, side_files) =
+            update_units(&input, &AddressMap::new(program, layout), self.host, &mut warnings)?;
+        match frames::update(program, layout, &mut warnings) {
             Ok(section) => sections.extend(section),
             Err(fault) => warnings.push(frames::warning(&fault)),
         }
-        Ok(sections)
+        Ok(Updated { sections, side_files, warnings })
     }
+}
+
+/// The debug information that changes.
+#[derive(Default)]
+pub struct Updated {
+    pub sections: Vec<NewSection>,
+    pub side_files: Vec<SideFile>,
+    pub warnings: Vec<String>,
 }
 
 fn update_units(
@@ -133,7 +143,7 @@ fn update_units(
     map: &AddressMap,
     host: &HostOptions,
     warnings: &mut Vec<String>,
-) -> crate::Result<Vec<NewSection>> {
+) -> crate::Result<(Vec<NewSection>, Vec<SideFile>)> {
     let (objects, address_tables) = input.objects(warnings);
     let units = || objects.iter().flat_map(|object| &object.units);
     let package = host.package.as_deref().filter(|_| units().any(|unit| unit.split_id().is_some()));

@@ -13,7 +13,7 @@ use super::pool::{self, Addresses, Pool};
 use super::sites::Sites;
 use super::unit::Unit;
 use super::{Fault, Job, Result, split};
-use crate::emit::AddressMap;
+use crate::layout::AddressMap;
 
 pub struct Object<'a> {
     pub units: Vec<Unit<'a>>,

@@ -14,6 +14,7 @@ use super::sections::DebugSection;
 use super::space::Splice;
 use super::unit::{Field, Unit};
 use super::{Job, indexes, pool, split};
+use crate::base::SideFile;
 use crate::elf::{NewSection, integer};
 
 /// The sections that have changed so far.
@@ -35,7 +36,7 @@ pub fn assemble(
     objects: &[Object],
     mut updates: Vec<Update>,
     lines: Vec<(Range<usize>, Vec<u8>)>,
-) -> crate::Result<Vec<NewSection>> {
+) -> crate::Result<(Vec<NewSection>, Vec<SideFile>)> {
     let (input, mut changed) = (job.input, Changed::default());
     let shifts = Shifts {
         abbreviations: Splice::new(
@@ -58,7 +59,7 @@ pub fn assemble(
     place_lists(input, &mut updates, &mut info, &mut changed);
     let splits: Vec<_> = updates.iter_mut().filter_map(|update| update.split.take()).collect();
     split::rename(input, &splits, &mut info, &mut changed);
-    split::write(job, splits)?;
+    let side_files = split::files(job, splits)?;
     updates.into_iter().for_each(|update| update.changes.apply(info.to_mut()));
 
     changed.add_patched(&input.info, info);
@@ -66,7 +67,7 @@ pub fn assemble(
     changed.add_patched(&input.macros, macros);
     changed.add(&input.aranges, indexes::update_aranges(job.map, &input.aranges.bytes));
     changed.add(&input.gdb_index, indexes::update_gdb_index(job.map, &input.gdb_index.bytes));
-    Ok(changed.0.into_par_iter().map(|(section, bytes)| section.with(bytes)).collect())
+    Ok((changed.0.into_par_iter().map(|(section, bytes)| section.with(bytes)).collect(), side_files))
 }
 
 struct Shifts {

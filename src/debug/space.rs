@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use crate::emit::merge;
+use crate::base::sorted::merge;
 
 /// Replaces parts of a section and shifts the rest. For sections whose references are all known.
 pub struct Splice {

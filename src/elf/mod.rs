@@ -1,11 +1,9 @@
-//! Reads a linked ELF image without copying it, and writes the rewritten one.
+//! Reads a linked ELF image without copying it, and finds room in it for what a rewrite adds.
 
-mod build_id;
+pub mod build_id;
 mod plan;
 mod relocation;
 mod symbol;
-mod symtab;
-mod write;
 
 use std::ops::Range;
 
@@ -13,11 +11,9 @@ use object::LittleEndian as LE;
 use object::elf;
 use object::read::elf::{FileHeader, SectionHeader};
 
-pub use plan::{Access, HUGE_PAGE, Plan};
+pub use plan::{Access, HUGE_PAGE, Hole, PROGRAM_HEADER_SIZE, Plan};
 pub use relocation::Relocation;
 pub use symbol::{Symbol, SymbolTable};
-pub use symtab::{NewSymbol, SymbolEdits};
-pub use write::{NewSection, Writer};
 
 use crate::{Error, Result};
 use relocation::RelocationTable;
@@ -66,6 +62,15 @@ pub struct Section<'a> {
     pub alignment: u64,
     pub entry_size: u64,
     pub bytes: &'a [u8],
+}
+
+/// A section that is not loaded. It takes the place of the input's section of that name, if there is one.
+pub struct NewSection {
+    pub name: Vec<u8>,
+    pub kind: elf::SectionType,
+    pub flags: elf::SectionFlags,
+    pub alignment: u64,
+    pub bytes: Vec<u8>,
 }
 
 impl Segment {

@@ -16,7 +16,7 @@ use object::elf;
 use super::{Image, Section, Segment, build_id};
 use crate::{BuildId, Error, HostOptions, Options, Result};
 
-pub(super) const PROGRAM_HEADER_SIZE: u64 = 56;
+pub const PROGRAM_HEADER_SIZE: u64 = 56;
 
 /// On all three ISAs, with base pages of 4 KiB.
 pub const HUGE_PAGE: u64 = 2 << 20;
@@ -30,7 +30,7 @@ pub enum Access {
 }
 
 /// File bytes that no section needs any more, in one segment.
-pub(super) struct Hole {
+pub struct Hole {
     pub range: Range<u64>,
     /// How many of them leave the file: whole pages, so that later offsets still match their addresses.
     pub cut: u64,
@@ -40,20 +40,20 @@ pub struct Plan {
     /// The largest page size that the image supports.
     pub page_size: u64,
     /// The length of the new header table.
-    pub(super) header_count: usize,
+    pub header_count: usize,
     /// Sections that slide up by [`BuildId::HEADER_ROOM`].
-    pub(super) slid: Vec<usize>,
+    pub slid: Vec<usize>,
     /// Sections that move to the start of the read-only segment, as one block.
-    pub(super) evicted: Vec<usize>,
+    pub evicted: Vec<usize>,
     /// The unwind sections, which are written anew.
-    pub(super) replaced: Vec<usize>,
-    pub(super) holes: Vec<Hole>,
+    pub replaced: Vec<usize>,
+    pub holes: Vec<Hole>,
     /// The end of the loaded part of the input file.
-    pub(super) loaded_end: u64,
+    pub loaded_end: u64,
     /// Where the new code starts.
     pub code_address: u64,
-    pub(super) code_offset: u64,
-    pub(super) code_alignment: u64,
+    pub code_offset: u64,
+    pub code_alignment: u64,
     /// Whether code must not share a page of the file with data.
     separate_code: bool,
 }
@@ -157,7 +157,7 @@ impl Plan {
     }
 
     /// The file offset and address of a new segment that follows these ends.
-    pub(super) fn segment_after(&self, file_end: u64, memory_end: u64, access: Access) -> (u64, u64) {
+    pub fn segment_after(&self, file_end: u64, memory_end: u64, access: Access) -> (u64, u64) {
         // A file may be mapped over the writable segment, so that one starts on a page.
         let own_page = self.separate_code || access == Access::Write;
         let offset = file_end.next_multiple_of(if own_page { self.page_size } else { 64 });
@@ -233,7 +233,7 @@ impl Plan {
     }
 
     /// Where a byte of the input's loaded part lies in the output file.
-    pub(super) fn new_offset(&self, offset: u64) -> u64 {
+    pub fn new_offset(&self, offset: u64) -> u64 {
         offset - self.holes.iter().filter(|hole| hole.range.end <= offset).map(|hole| hole.cut).sum::<u64>()
     }
 }

@@ -8,8 +8,8 @@ use crate::Result;
 
 #[derive(Clone, Copy, Default)]
 pub struct SymbolTable<'a> {
-    pub(super) raw: &'a [elf::Sym64<LE>],
-    pub(super) strings: &'a [u8],
+    pub raw: &'a [elf::Sym64<LE>],
+    pub strings: &'a [u8],
     /// The table's own section.
     pub section: usize,
 }

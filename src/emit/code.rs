@@ -3,25 +3,22 @@
 use object::elf;
 use rayon::prelude::*;
 
-use crate::elf::{Access, CODE_SECTION, NewSection, Writer};
-use crate::layout::{Body, Content, Layout, Part, RECLAIMED_SECTION, out_of_reach, vacated};
+use super::elf::Writer;
+use crate::elf::{Access, CODE_SECTION, NewSection};
+use crate::layout::{Body, Content, DataAddresses, Layout, Part, RECLAIMED_SECTION, out_of_reach, vacated};
 use crate::program::Program;
 use crate::{Error, Result};
 
 const TABLE_SECTION: &str = ".rodata.hotlink";
 
-pub(super) fn place_jump_tables(layout: &mut Layout, writer: &mut Writer) {
-    let start = writer.next_address(Access::Read, 4);
-    let mut end = start;
-    for table in layout.bodies.iter_mut().flat_map(|body| &mut body.tables).filter(|table| table.is_copied) {
-        table.address = end;
-        end += 4 * table.targets.len() as u64;
-    }
-    let mut copies = Vec::with_capacity((end - start) as usize);
+/// Returns the address of the first copied table.
+pub(super) fn write_jump_tables(layout: &Layout, writer: &mut Writer) -> u64 {
+    let data =
+        DataAddresses { tables: Some(writer.next_address(Access::Read, 4)), ..DataAddresses::default() };
+    let mut copies = Vec::new();
     for body in &layout.bodies {
         for table in &body.tables {
-            let base =
-                layout.addresses.resolve(body, table.base).expect("a base is code or a table that stays");
+            let base = layout.addresses.resolve(&data, body, table.base).expect("a base is code or a table");
             for (site, target) in (table.address..).step_by(4).zip(&table.targets) {
                 let entry = target.map(|label| {
                     ((body.address_of(label).wrapping_sub(base) as i64 >> table.shift) as i32).to_le_bytes()
@@ -34,10 +31,15 @@ pub(super) fn place_jump_tables(layout: &mut Layout, writer: &mut Writer) {
             }
         }
     }
-    writer.append(Access::Read, TABLE_SECTION, 4, copies);
+    writer.append(Access::Read, TABLE_SECTION, 4, copies)
 }
 
-pub(super) fn write(program: &Program, layout: &Layout, writer: &mut Writer) -> Result<()> {
+pub(super) fn write(
+    program: &Program,
+    layout: &Layout,
+    data: &DataAddresses,
+    writer: &mut Writer,
+) -> Result<()> {
     let facts = program.arch.facts();
     facts.fill_with_traps(writer.appended_mut(CODE_SECTION));
     for id in layout.bodies.iter().filter(|body| body.vacates()).filter_map(|body| body.function) {
@@ -47,7 +49,8 @@ pub(super) fn write(program: &Program, layout: &Layout, writer: &mut Writer) -> 
     }
     // In batches, so that no second copy of all the code is ever held.
     for bodies in layout.bodies.chunks(4096) {
-        let encode_body = |body| Body::parts(body).map(|part| encode(program, layout, body, part)).collect();
+        let encode_body =
+            |body| Body::parts(body).map(|part| encode(program, layout, data, body, part)).collect();
         let encoded: Vec<Vec<Vec<u8>>> = bodies.par_iter().map(encode_body).collect::<Result<_>>()?;
         for (body, parts) in bodies.iter().zip(encoded) {
             for (part, bytes) in body.parts().zip(parts) {
@@ -74,7 +77,13 @@ pub(super) fn list_reclaimed(layout: &Layout) -> Option<NewSection> {
     })
 }
 
-fn encode(program: &Program, layout: &Layout, body: &Body, part: &Part) -> Result<Vec<u8>> {
+fn encode(
+    program: &Program,
+    layout: &Layout,
+    data: &DataAddresses,
+    body: &Body,
+    part: &Part,
+) -> Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(part.size() as usize);
     for item in &part.items {
         let gap = bytes.len()..item.offset as usize;
@@ -87,7 +96,7 @@ fn encode(program: &Program, layout: &Layout, body: &Body, part: &Part) -> Resul
             }
             Content::Literal(literal) => bytes.extend_from_slice(literal),
             // Relaxation leaves the longest forms alone, but even they cannot name what is 2 GiB away.
-            _ => match layout.addresses.encode(program, body, part, item) {
+            _ => match layout.addresses.encode(program, data, body, part, item) {
                 Some(code) => bytes.extend_from_slice(&code),
                 None => return Err(out_of_reach(program, body.function)),
             },

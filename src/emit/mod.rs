@@ -1,74 +1,67 @@
 //! Writes the output: new code, patched references, tables and symbols.
 
+mod bat;
 mod code;
-mod map;
+mod counters;
+mod elf;
 mod references;
 mod symbols;
+mod unwind;
 
+use foldhash::HashMap;
 use rayon::prelude::*;
 
-pub use map::{AddressMap, FunctionMap, Piece, Role, Span, merge};
-
-use crate::elf::{Access, CODE_SECTION, NewSection, Writer};
-use crate::layout::{Layout, Target};
-use crate::profile::bat;
+use crate::elf::{Access, CODE_SECTION, NewSection, Plan};
+use crate::layout::{DataAddresses, Layout, Target, too_large};
 use crate::program::Program;
-use crate::runtime::{Hugify, Instrumented};
-use crate::unwind::Tables;
-use crate::{Error, Options, Result};
+use crate::runtime::Counters;
+use crate::{Options, Result};
+use elf::Writer;
+use unwind::UnwindTables;
 
 /// Unwind tables, and x86-64 code, hold signed 32-bit distances.
 const LARGEST_SPAN: u64 = 1 << 31;
 
+/// `unloaded` are the sections that earlier stages made.
 pub fn emit(
     program: &Program,
-    mut writer: Writer,
+    plan: &Plan,
     options: &Options,
-    layout: &mut Layout,
-    mut instrumented: Option<Instrumented>,
-    hugify: Option<Hugify>,
-    debug: Vec<NewSection>,
+    layout: &Layout,
+    counters: Option<Counters>,
+    unloaded: Vec<NewSection>,
 ) -> Result<Vec<u8>> {
-    if hugify.is_some() {
-        Hugify::claim_pages(layout);
-    }
     let code_size = layout.range.end - layout.range.start;
-    let (tables, symbols) = rayon::join(|| Tables::new(program, layout), || symbols::edits(program, layout));
-    // The code names tables that follow it, so it is filled in last.
+    let (mut writer, (unwind_tables, symbols)) = rayon::join(
+        || Writer::new(program.image, plan, &options.host, 3 * code_size),
+        || rayon::join(|| UnwindTables::new(program, layout), || symbols::edits(program, layout)),
+    );
+    // The code names data that follows it, so it is filled in last.
     writer.append_zeros(Access::Execute, CODE_SECTION, 64, code_size);
-    code::place_jump_tables(layout, &mut writer);
-    tables.write(program.frames, &mut writer);
-
-    if let Some(instrumented) = &mut instrumented {
-        instrumented.append(program, layout, &mut writer);
-    }
+    let tables = code::write_jump_tables(layout, &mut writer);
+    unwind_tables.write(program.frames, &mut writer);
+    let counters = counters.map(|counters| counters::append(program, layout, counters, &mut writer));
     if writer.end_address() - program.image.lowest_address() >= LARGEST_SPAN {
         return Err(too_large());
     }
-    let links = layout.bodies.par_iter().flat_map_iter(|body| &body.links);
-    let in_sections: Vec<Target> =
-        links.map(|link| link.target).filter(|target| matches!(target, Target::Section(..))).collect();
-    for target in in_sections {
-        if let Target::Section(section, address) = target {
-            layout.addresses.late.insert(target, writer.follow_section(section.into(), address));
-        }
-    }
+    let in_sections = follow_moved_sections(layout, &writer);
+    let data = DataAddresses { in_sections, tables: Some(tables), counters: counters.unwrap_or_default() };
 
-    code::write(program, layout, &mut writer)?;
+    code::write(program, layout, &data, &mut writer)?;
     references::patch(program, layout, &mut writer)?;
-    if let Some(instrumented) = instrumented {
-        instrumented.hook(layout, &mut writer);
-    }
-    if let Some(hugify) = hugify {
-        hugify.hook(layout, &mut writer);
-    }
-    debug.into_iter().chain(code::list_reclaimed(layout)).for_each(|section| writer.set_unloaded(section));
-    if options.bat {
-        writer.set_unloaded(bat::section(program, layout));
+    let bat = options.bat.then(|| bat::section(program, layout));
+    for section in unloaded.into_iter().chain(code::list_reclaimed(layout)).chain(bat) {
+        writer.set_unloaded(section);
     }
     Ok(writer.finish(&symbols))
 }
 
-pub fn too_large() -> Error {
-    Error::Declined("the program spans 2 GiB or more, so new code above it would be out of reach".into())
+/// The new address of everything that moved code names in a section that moves.
+fn follow_moved_sections(layout: &Layout, writer: &Writer) -> HashMap<Target, u64> {
+    let links = layout.bodies.par_iter().flat_map_iter(|body| &body.links);
+    let follow = |target| match target {
+        Target::Section(section, address) => Some((target, writer.follow_section(section.into(), address))),
+        _ => None,
+    };
+    links.filter_map(|link| follow(link.target)).collect()
 }

@@ -3,10 +3,9 @@
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-use super::FunctionMap;
+use super::elf::Writer;
 use crate::arch::{Bytes, Operand, Site};
-use crate::elf::Writer;
-use crate::layout::{Layout, relocate_all};
+use crate::layout::{FunctionMap, Layout, relocate_all};
 use crate::program::{Program, Scan};
 use crate::{Error, Result};
 
@@ -27,12 +26,19 @@ pub(super) fn patch(program: &Program, layout: &Layout, writer: &mut Writer) -> 
     }
 
     for pointer in &program.pointers {
-        let target = patcher.pointer(pointer.target);
+        let target = layout.pointer(program, pointer.target);
         if target != pointer.target {
             writer.patch(pointer.site, &target.to_le_bytes()[..pointer.size.into()]);
         }
     }
-    writer.entry_point = patcher.pointer(writer.entry_point);
+    writer.entry_point = layout.pointer(program, writer.entry_point);
+    if let Some((hook, start)) = &layout.startup {
+        let start = layout.addresses.entry(*start);
+        match &hook.slots[..] {
+            [] => writer.entry_point = start,
+            slots => slots.iter().for_each(|&slot| writer.patch(slot, &start.to_le_bytes())),
+        }
+    }
 
     let mut maps = HashMap::default();
     for marker in &program.markers {
@@ -49,23 +55,6 @@ pub(super) fn patch(program: &Program, layout: &Layout, writer: &mut Writer) -> 
 }
 
 impl Patcher<'_> {
-    /// What a pointer to an entry or a label becomes.
-    fn pointer(&self, address: u64) -> u64 {
-        let label =
-            || {
-                let body = self.layout.body(self.program.function_at(address)?)?;
-                Some(body.address_of(
-                    body.labels[body.labels.binary_search_by_key(&address, |label| label.0).ok()?].1,
-                ))
-            };
-        self.entry_pointer(address).or_else(label).unwrap_or(address)
-    }
-
-    fn entry_pointer(&self, address: u64) -> Option<u64> {
-        let entry = self.program.entry_at(address)?;
-        Some(if entry.keeps_address { address } else { self.layout.addresses.entry(entry.id) })
-    }
-
     fn code_patches(&self, scan: &Scan, writer: &Writer) -> Result<Vec<(u64, Bytes)>> {
         let Program { arch, image, .. } = self.program;
         // A transfer that does not reach the new entry goes on through the old one.
@@ -79,7 +68,7 @@ impl Patcher<'_> {
 
         let new_target = |operand: &Operand| match self.program.section_references.get(&operand.insn) {
             Some(&section) => writer.follow_section(section, operand.target),
-            None => self.entry_pointer(operand.target).unwrap_or(operand.target),
+            None => self.layout.entry_pointer(self.program, operand.target),
         };
         for operands in scan.operands.chunk_by(|a, b| a.insn == b.insn) {
             if operands.iter().all(|operand| new_target(operand) == operand.target) {

@@ -5,9 +5,9 @@ use std::ops::Range;
 use foldhash::HashMap;
 use object::elf;
 
-use super::FunctionMap;
-use crate::elf::{NewSymbol, Symbol, SymbolEdits};
-use crate::layout::{Body, Layout};
+use super::elf::{NewSymbol, SymbolEdits};
+use crate::elf::Symbol;
+use crate::layout::{Body, FunctionMap, Layout};
 use crate::program::{Entry, Program};
 
 pub(super) fn edits(program: &Program, layout: &Layout) -> SymbolEdits {
@@ -20,7 +20,7 @@ pub(super) fn edits(program: &Program, layout: &Layout) -> SymbolEdits {
     };
     let mut edits = SymbolEdits::default();
     for symbol in image.dynamic_symbols.iter().filter(Symbol::is_function) {
-        let entry = program.entry_at(symbol.address).filter(|entry| !entry.keeps_address);
+        let entry = program.followed_entry(symbol.address);
         edits.changed_dynamic.extend(
             body_of(&symbol).zip(entry).map(|(body, entry)| (symbol.index, extent(layout, body, entry))),
         );

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use crate::arch::micro::Micro;
 use crate::arch::{Operand, Register, Transfer};
-use crate::lift::{Inserted, NewCode, Place};
-use crate::program::{EntryId, FunctionId};
-use crate::spare;
+use crate::base::spare;
+use crate::ir::{Inserted, NewCode, RuntimeSymbol};
+use crate::program::{EntryId, FunctionId, Program};
 use crate::unwind::Unwind;
 
 /// A place in a body. The first ones are numbered as the graph's blocks.
@@ -56,7 +56,7 @@ pub enum Content {
     },
     /// The landing mark that an entry needs if long jumps lead there.
     EntryMark,
-    Micro(Micro, Option<Place>),
+    Micro(Micro, Option<RuntimeSymbol>),
     /// One of [`super::Addresses::snippets`].
     Snippet(u8),
     /// Loads the target of the input's indirect transfer of this length, which has this link, if any.
@@ -122,8 +122,8 @@ pub struct Position {
 }
 
 #[derive(Debug)]
-pub struct Table {
-    /// Where its entries are written. A copy has 0 until the read-only segment is laid out.
+pub struct TargetTable {
+    /// Where its entries are written. A copy has its offset among all copies.
     pub address: u64,
     pub is_copied: bool,
     pub base: Target,
@@ -146,6 +146,18 @@ pub struct Call {
     pub count: u64,
 }
 
+/// What becomes of a moved function's old code.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Fate {
+    /// Any new code may take its place.
+    Reclaimed,
+    /// Each entry keeps a stub, and the rest is given up.
+    Stubbed,
+    /// It stays as it is.
+    #[default]
+    Kept,
+}
+
 #[derive(Default)]
 pub struct Body {
     /// `None` for code that hotlink makes up.
@@ -154,10 +166,8 @@ pub struct Body {
     pub name: &'static str,
     pub hot: Part,
     pub cold: Part,
-    /// One for each entry. With none, the old code stays as it is, unless it is reclaimed.
+    pub fate: Fate,
     pub stubs: Vec<Part>,
-    /// Whether other functions' code may take the place of its entry.
-    pub is_reclaimed: bool,
     /// What the hot part's address must be a multiple of.
     pub alignment: u64,
     /// How much more padding it is worth to start it on a cache line.
@@ -169,7 +179,7 @@ pub struct Body {
     pub labels: Vec<(u64, Label)>,
     /// Where an exception in the hot or the cold part lands, by the input's landing pad.
     pub pads: [Vec<(u64, Label)>; 2],
-    pub tables: Vec<Table>,
+    pub tables: Vec<TargetTable>,
     pub unwind: Option<Unwind>,
     /// The number of its first counter among all.
     pub first_counter: u32,
@@ -177,6 +187,13 @@ pub struct Body {
     pub count: u64,
     pub calls: Vec<Call>,
     pub weights: Vec<Weight>,
+}
+
+impl Target {
+    /// Where a call or a jump to an input address goes.
+    pub fn of_transfer(program: &Program, address: u64) -> Target {
+        program.entry_at(address).map_or(Target::Fixed(address), |entry| Target::Entry(entry.id))
+    }
 }
 
 impl Item {
@@ -279,6 +296,6 @@ impl Body {
 
     /// Whether its old code is overwritten.
     pub fn vacates(&self) -> bool {
-        self.is_reclaimed || !self.stubs.is_empty()
+        matches!(self.fate, Fate::Reclaimed | Fate::Stubbed)
     }
 }

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::body::Link;
 use super::{Body, Content, Item, Part, Target};
 use crate::arch::{self, Arch, Bytes, Operand, Register, Site};
-use crate::lift::{NewCode, Place};
+use crate::ir::RuntimeSymbol;
 use crate::program::{EntryId, Program};
 
 /// Where the things that bodies refer to are.
@@ -16,82 +16,88 @@ pub struct Addresses {
     pub entries: Vec<u64>,
     /// Whether some jump to an entry is indirect, so that entries need landing marks.
     pub marks_entries: bool,
-    /// The data that gets its address after the code does.
-    pub late: HashMap<Target, u64>,
-    pub runtime: RuntimeAddresses,
+    /// The huge pages that hold the hot code, if start-up code names them.
+    pub hot_pages: Range<u64>,
     /// Position-independent code that bodies share the bytes of.
     pub snippets: Vec<Vec<u8>>,
 }
 
+/// Where the data is that gets its address after the code does.
 #[derive(Default)]
-pub struct RuntimeAddresses {
-    pub image_start: u64,
+pub struct DataAddresses {
+    /// For each [`Target::Section`].
+    pub in_sections: HashMap<Target, u64>,
+    /// Of the first copied jump table.
+    pub tables: Option<u64>,
+    pub counters: CounterAddresses,
+}
+
+#[derive(Default)]
+pub struct CounterAddresses {
     pub header: u64,
     pub slab: u64,
     pub counters: u64,
     pub state: u64,
-    pub hot_pages: Range<u64>,
-}
-
-impl RuntimeAddresses {
-    fn of(&self, body: &Body, place: Place) -> u64 {
-        match place {
-            Place::Counter(index) => self.counters + 8 * u64::from(body.first_counter + index),
-            Place::Slab => self.slab,
-            Place::State => self.state,
-            Place::Header => self.header,
-            Place::ImageStart => self.image_start,
-            Place::HotStart => self.hot_pages.start,
-            Place::HotEnd => self.hot_pages.end,
-        }
-    }
 }
 
 /// Data that has no address yet is taken to be this far away, which rules out the short forms.
 const FAR: u64 = 1 << 24;
 
 impl Addresses {
-    pub fn new(program: &Program) -> Self {
+    pub(super) fn new(program: &Program) -> Self {
         let entries = program.entries.iter().map(|entry| entry.address).collect();
-        Addresses {
-            entries,
-            marks_entries: false,
-            late: HashMap::default(),
-            runtime: RuntimeAddresses::default(),
-            snippets: Vec::new(),
-        }
+        Addresses { entries, marks_entries: false, hot_pages: 0..0, snippets: Vec::new() }
     }
 
     pub fn entry(&self, id: EntryId) -> u64 {
         self.entries[id.0 as usize]
     }
 
-    pub fn add_entry(&mut self, address: u64) -> EntryId {
+    pub(super) fn add_entry(&mut self, address: u64) -> EntryId {
         self.entries.push(address);
         EntryId(self.entries.len() as u32 - 1)
     }
 
-    pub fn add_snippet(&mut self, code: Vec<u8>) -> NewCode {
-        let snippet = NewCode::Snippet { index: self.snippets.len() as u8, size: code.len() as u16 };
-        self.snippets.push(code);
-        snippet
+    fn of_symbol(
+        &self,
+        program: &Program,
+        data: &CounterAddresses,
+        body: &Body,
+        symbol: RuntimeSymbol,
+    ) -> u64 {
+        match symbol {
+            RuntimeSymbol::Counter(index) => data.counters + 8 * u64::from(body.first_counter + index),
+            RuntimeSymbol::Slab => data.slab,
+            RuntimeSymbol::State => data.state,
+            RuntimeSymbol::Header => data.header,
+            RuntimeSymbol::ImageStart => program.image.lowest_address(),
+            RuntimeSymbol::HotStart => self.hot_pages.start,
+            RuntimeSymbol::HotEnd => self.hot_pages.end,
+        }
     }
 
-    pub fn resolve(&self, body: &Body, target: Target) -> Option<u64> {
+    pub fn resolve(&self, data: &DataAddresses, body: &Body, target: Target) -> Option<u64> {
         match target {
             Target::Label(label) => Some(body.address_of(label)),
             Target::Entry(id) => Some(self.entry(id)),
             Target::Fixed(address) => Some(address),
-            Target::Table(index) => Some(body.tables[index as usize].address).filter(|&address| address != 0),
-            Target::Section(..) => self.late.get(&target).copied(),
+            Target::Table(index) => Some(data.tables? + body.tables[index as usize].address),
+            Target::Section(..) => data.in_sections.get(&target).copied(),
         }
     }
 
     /// The shortest form of an item that is no shorter than it was. `None` if no form reaches.
     /// Copies, literals and snippets, which are what they are, come out empty.
-    pub fn encode(&self, program: &Program, body: &Body, part: &Part, item: &Item) -> Option<Bytes> {
+    pub fn encode(
+        &self,
+        program: &Program,
+        data: &DataAddresses,
+        body: &Body,
+        part: &Part,
+        item: &Item,
+    ) -> Option<Bytes> {
         let site = Site { address: part.address_of(item), min_size: item.size as usize, scratch: None };
-        let resolve = |target| self.resolve(body, target).unwrap_or(site.address + FAR);
+        let resolve = |target| self.resolve(data, body, target).unwrap_or(site.address + FAR);
         let apply = |link: &Link, operand: Operand| {
             (
                 operand,
@@ -128,7 +134,8 @@ impl Addresses {
                 )
             }
             Content::Micro(micro, place) => {
-                let target = place.map_or(site.address, |place| self.runtime.of(body, place));
+                let target =
+                    place.map_or(site.address, |place| self.of_symbol(program, &data.counters, body, place));
                 program.arch.assemble(micro, site.address, target)
             }
             Content::Capture { len, to, link } => {

@@ -2,9 +2,10 @@
 
 use foldhash::HashMap;
 
-use super::order::{self, Edge, Node};
-use super::{Body, random};
+use super::Body;
 use crate::FunctionOrder;
+use crate::base::random;
+use crate::order::{self, Edge, Node};
 use crate::program::Program;
 
 pub fn order_functions(bodies: Vec<Body>, algorithm: FunctionOrder) -> Vec<Body> {

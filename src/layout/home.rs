@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use super::{Body, Content, Item, Part, PartKind, Target};
+use super::{Body, Content, Fate, Item, Part, PartKind, Target};
 use crate::arch::Transfer;
-use crate::lift::Liveness;
+use crate::ir::Liveness;
 use crate::program::{Entry, FunctionId, Program};
 
 /// The bytes that a function gives up: its code and the padding after it, but not its data.
@@ -32,6 +32,7 @@ pub(super) fn settle(program: &Program, id: FunctionId, body: &mut Body) {
             homes.push(home);
         }
     }
+    body.fate = if body.stubs.is_empty() { Fate::Kept } else { Fate::Stubbed };
     body.cold.home = homes.into_iter().max_by_key(|home| home.end - home.start);
 }
 

@@ -8,11 +8,12 @@ mod steps;
 
 use foldhash::HashMap;
 
-use super::body::{Call, Position, Table};
-use super::{Arrangement, Body, CACHE_LINE, Content, Item, Label, PartKind, Target, Weight, home};
-use crate::arch::{Flow, Register, Transfer};
-use crate::lift::{Block, BlockId, Destination, Edge, Exit, Graph, Liveness, Source};
-use crate::program::{Entry, Program, Reason};
+use super::body::{Call, Position, TargetTable};
+use super::{Body, Content, Item, Label, PartKind, Target, Weight, home};
+use crate::arch::{CACHE_LINE, Flow, Register, Transfer};
+use crate::base::Reason;
+use crate::ir::{Arrangement, Block, BlockId, Destination, Edge, Exit, Graph, Liveness, Source};
+use crate::program::{Entry, Program};
 
 struct Trampoline {
     label: Label,
@@ -294,7 +295,7 @@ impl<'g> Lowering<'g> {
                 let scratch = needs_scratch.then(|| {
                     Liveness::scratch_for_function(self.program, address).ok_or(Reason::NoScratchRegister)
                 });
-                (self.code_target(address), scratch.transpose()?)
+                (Target::of_transfer(self.program, address), scratch.transpose()?)
             }
         })
     }
@@ -362,7 +363,7 @@ impl<'g> Lowering<'g> {
     fn finish(mut self) -> Body {
         let graph = self.graph;
         self.body.tables = (graph.tables.iter())
-            .map(|table| Table {
+            .map(|table| TargetTable {
                 address: if table.is_copied { 0 } else { table.address },
                 is_copied: table.is_copied,
                 base: self.pointer_target(table.base),

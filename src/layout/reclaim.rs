@@ -7,7 +7,7 @@ use std::ops::Range;
 use foldhash::HashSet;
 use rayon::prelude::*;
 
-use super::Body;
+use super::{Body, Fate};
 use crate::arch::Code;
 use crate::program::{Fragment, Program, Scan};
 
@@ -21,7 +21,7 @@ const ANYWHERE: u64 = 1 << 31;
 const LEAST_SHARE: u64 = 256;
 
 /// Returns the stretches by address, and takes the stubs and homes of their functions away.
-pub fn reclaim(program: &Program, bodies: &mut [Body]) -> Vec<Range<u64>> {
+pub(super) fn reclaim(program: &Program, bodies: &mut [Body]) -> Vec<Range<u64>> {
     if program.arch.facts().jump_reach < ANYWHERE {
         return Vec::new();
     }
@@ -59,7 +59,7 @@ pub fn reclaim(program: &Program, bodies: &mut [Body]) -> Vec<Range<u64>> {
     runs.retain(|(range, _)| range.end - range.start >= least);
     for &index in runs.iter().flat_map(|(_, members)| members) {
         let body = &mut bodies[index];
-        (body.is_reclaimed, body.stubs, body.cold.home) = (true, Vec::new(), None);
+        (body.fate, body.stubs, body.cold.home) = (Fate::Reclaimed, Vec::new(), None);
     }
     runs.into_iter().map(|(range, _)| range).collect()
 }

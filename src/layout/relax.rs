@@ -12,13 +12,15 @@ use std::ops::Range;
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-use super::reclaim::Space;
-use super::{Addresses, Body, CACHE_LINE, Content, Item, Part, PartKind, Target};
-use crate::arch::{Arch, Facts, Site, Transfer};
-use crate::lift::Liveness;
+use super::reclaim::{Space, reclaim};
+use super::{Addresses, Body, Content, DataAddresses, Fate, Item, Part, PartKind, Target, startup};
+use crate::arch::{Arch, CACHE_LINE, Facts, Site, Transfer};
+use crate::elf::{HUGE_PAGE, Plan};
+use crate::ir::Liveness;
 use crate::program::{EntryId, FunctionId, Program};
+use crate::runtime::{Hook, Startup};
 use crate::unwind::Unwind;
-use crate::{Error, Result};
+use crate::{Error, Options, Result};
 
 pub struct Layout {
     /// In the order of their hot parts.
@@ -29,6 +31,8 @@ pub struct Layout {
     /// The stretches of old code that hold new code instead.
     pub reclaimed: Vec<Range<u64>>,
     pub thunk_count: usize,
+    /// What the loader runs first, and the start-up code that must run before that.
+    pub startup: Option<(Hook, EntryId)>,
     /// By function, its index in `bodies`.
     body_of: Vec<Option<u32>>,
 }
@@ -48,11 +52,20 @@ const LEAD_IN: u64 = 64;
 impl Layout {
     pub fn new(
         program: &Program,
-        bodies: Vec<Body>,
-        addresses: Addresses,
-        reclaimed: Vec<Range<u64>>,
-        start: u64,
+        plan: &Plan,
+        options: &Options,
+        mut bodies: Vec<Body>,
+        startup: Option<Startup>,
     ) -> Result<Layout> {
+        let (mut addresses, start) = (Addresses::new(program), plan.code_address);
+        let claims_huge_pages = startup.as_ref().is_some_and(|startup| startup.claims_huge_pages);
+        let startup = startup.map(|startup| {
+            let entry = addresses.add_entry(0);
+            bodies.push(startup::body(program, &startup, entry));
+            addresses.snippets = startup.snippets;
+            (startup.hook, entry)
+        });
+        let reclaimed = if options.reclaims() { reclaim(program, &mut bodies) } else { Vec::new() };
         let (bodies, mut clusters) = cluster(program, bodies);
         let mut body_of = vec![None; program.functions.len()];
         for (index, body) in (0..).zip(&bodies) {
@@ -61,27 +74,69 @@ impl Layout {
             }
         }
         let mut layout =
-            Layout { bodies, addresses, range: start..start, reclaimed, thunk_count: 0, body_of };
+            Layout { bodies, addresses, range: start..start, reclaimed, thunk_count: 0, startup, body_of };
+        layout.relax(program, &mut clusters)?;
+        layout.place_copied_tables();
+        if claims_huge_pages {
+            layout.claim_huge_pages();
+        }
+        Ok(layout)
+    }
+
+    fn relax(&mut self, program: &Program, clusters: &mut [Cluster]) -> Result<()> {
         loop {
-            layout.place(program.arch.facts(), &clusters);
-            let addresses = &layout.addresses;
+            self.place(program.arch.facts(), clusters);
+            let addresses = &self.addresses;
             let outcomes: Vec<_> =
-                layout.bodies.par_iter_mut().map(|body| widen(program, addresses, body)).collect();
+                self.bodies.par_iter_mut().map(|body| widen(program, addresses, body)).collect();
             let mut has_changed = false;
-            for cluster in &mut clusters {
+            for cluster in clusters.iter_mut() {
                 for index in cluster.bodies.clone() {
                     let (has_grown, failures) = &outcomes[index];
-                    has_changed |= has_grown | layout.repair(program, cluster, index, failures)?;
+                    has_changed |= has_grown | self.repair(program, cluster, index, failures)?;
                 }
             }
             if !has_changed {
-                return Ok(layout);
+                return Ok(());
             }
         }
     }
 
     pub fn body(&self, id: FunctionId) -> Option<&Body> {
         Some(&self.bodies[self.body_of[id.index()]? as usize])
+    }
+
+    /// What a pointer that held the address of an entry holds now. Any other address stays as it is.
+    pub fn entry_pointer(&self, program: &Program, address: u64) -> u64 {
+        program.followed_entry(address).map_or(address, |entry| self.addresses.entry(entry.id))
+    }
+
+    /// Likewise for a pointer in data, which may also hold a label.
+    pub fn pointer(&self, program: &Program, address: u64) -> u64 {
+        let label = || {
+            let body =
+                self.body(program.function_at(address)?).filter(|_| program.entry_at(address).is_none())?;
+            let index = body.labels.binary_search_by_key(&address, |label| label.0).ok()?;
+            Some(body.address_of(body.labels[index].1))
+        };
+        label().unwrap_or_else(|| self.entry_pointer(program, address))
+    }
+
+    fn place_copied_tables(&mut self) {
+        let mut end = 0;
+        for table in self.bodies.iter_mut().flat_map(|body| &mut body.tables).filter(|table| table.is_copied)
+        {
+            table.address = end;
+            end += 4 * table.targets.len() as u64;
+        }
+    }
+
+    /// Extends the new code to the end of its last hot page.
+    fn claim_huge_pages(&mut self) {
+        let functions = self.bodies.iter().filter(|body| body.function.is_some());
+        let hot_end = functions.map(|body| body.hot.range().end).fold(self.range.start, u64::max);
+        self.addresses.hot_pages = self.range.start..hot_end.next_multiple_of(HUGE_PAGE);
+        self.range.end = self.range.end.max(self.addresses.hot_pages.end);
     }
 
     fn place(&mut self, facts: &Facts, clusters: &[Cluster]) {
@@ -142,6 +197,7 @@ impl Layout {
                 return Err(out_of_reach(program, body.function));
             }
             body.stubs.clear();
+            body.fate = Fate::Kept;
             body.cold.home = None;
         } else if overflows(&body.cold)
             || (body.cold.home.is_some() && failures.iter().filter_map(failed).any(involves_cold))
@@ -172,7 +228,7 @@ impl Layout {
         else {
             unreachable!()
         };
-        let Some(body) = bodies.get_mut(index) else { return Err(crate::emit::too_large()) };
+        let Some(body) = bodies.get_mut(index) else { return Err(too_large()) };
         let function = body.function;
         let out_of_reach = || out_of_reach(program, function);
         if !program.arch.facts().has_thunks {
@@ -233,6 +289,10 @@ pub fn out_of_reach(program: &Program, function: Option<FunctionId>) -> Error {
     ))
 }
 
+pub fn too_large() -> Error {
+    Error::Declined("the program spans 2 GiB or more, so new code above it would be out of reach".into())
+}
+
 /// Ends each cluster with an empty body for its thunks.
 fn cluster(program: &Program, bodies: Vec<Body>) -> (Vec<Body>, Vec<Cluster>) {
     let facts = program.arch.facts();
@@ -260,12 +320,12 @@ fn cluster(program: &Program, bodies: Vec<Body>) -> (Vec<Body>, Vec<Cluster>) {
 
 /// Widens a body's items until they agree with each other. Returns whether any grew, and those that cannot reach.
 fn widen(program: &Program, addresses: &Addresses, body: &mut Body) -> (bool, Vec<Failure>) {
-    let mut has_grown = false;
+    let (mut has_grown, unplaced) = (false, DataAddresses::default());
     loop {
         let (mut changes, mut failures) = (Vec::new(), Vec::new());
         for (part_index, part) in body.parts().enumerate() {
             for (index, item) in part.items.iter().enumerate().filter(|(_, item)| item.may_grow) {
-                match addresses.encode(program, body, part, item).map(|bytes| bytes.len() as u32) {
+                match addresses.encode(program, &unplaced, body, part, item).map(|bytes| bytes.len() as u32) {
                     Some(size) if size > item.size => changes.push((part_index, index, size)),
                     Some(_) => {}
                     None => failures.push((part_index, index)),

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use super::Draft;
 use super::dispatch::Dispatches;
-use super::{Block, BlockId, Destination, Draft, Edge, Exit, Graph, JumpTable, Step};
 use crate::arch::{Flow, Insn, Transfer};
-use crate::program::Reason;
+use crate::base::Reason;
+use crate::ir::{Block, BlockId, Destination, Edge, Exit, Graph, JumpTable, Step};
 
 struct Builder<'d> {
     draft: &'d Draft<'d>,
@@ -28,7 +29,7 @@ pub(super) fn build(mut draft: Draft, dispatches: &Dispatches) -> Result<Graph, 
         blocks[builder.id(start).index() - 1].is_glued = true;
     }
     let named = |&address: &u64| (address, builder.id(address));
-    let table = |table: &super::table::Table| JumpTable {
+    let table = |table: &super::table::RawTable| JumpTable {
         address: table.address,
         base: table.base,
         shift: table.shift,

@@ -14,15 +14,15 @@ use std::ops::Range;
 use foldhash::HashMap;
 
 use super::Draft;
-use super::table::{Formula, Table};
+use super::table::{Formula, RawTable};
 use crate::arch::{Effects, Flow, Insn, Op, Usage};
-use crate::program::Reason;
+use crate::base::Reason;
 use values::{Event, Join, State, Value};
 
 #[derive(Default)]
 pub(super) struct Dispatches {
     /// By address.
-    pub tables: Vec<Table>,
+    pub tables: Vec<RawTable>,
     /// By instruction index, the jumps that may stay in the function, each with its table if that is known.
     pub jumps: HashMap<usize, Option<usize>>,
     /// By instruction index, new bytes that make a dispatch read a copied table.
@@ -90,7 +90,7 @@ fn has_base_in_code(draft: &Draft, explained: &BTreeSet<u64>) -> bool {
 fn conclude(
     draft: &mut Draft,
     findings: &Findings,
-    read: &HashMap<Formula, Option<Table>>,
+    read: &HashMap<Formula, Option<RawTable>>,
 ) -> Option<Dispatches> {
     let mut dispatches = Dispatches::default();
     let mut formulas = BTreeMap::new();
@@ -150,7 +150,7 @@ fn is_computed_tail_call(draft: &Draft, index: usize, bases: &BTreeSet<u64>) -> 
 struct Propagation<'d> {
     draft: &'d Draft<'d>,
     effects: &'d [Effects],
-    tables: &'d mut HashMap<Formula, Option<Table>>,
+    tables: &'d mut HashMap<Formula, Option<RawTable>>,
     join: Join,
     blocks: Vec<Range<usize>>,
     /// At the start of each block, and last, at any jump through a pointer.
@@ -164,7 +164,7 @@ impl<'d> Propagation<'d> {
     fn run(
         draft: &'d Draft,
         effects: &'d [Effects],
-        tables: &'d mut HashMap<Formula, Option<Table>>,
+        tables: &'d mut HashMap<Formula, Option<RawTable>>,
         join: Join,
     ) -> Findings {
         let blocks = draft.block_ranges();

@@ -2,19 +2,14 @@
 
 mod blocks;
 mod dispatch;
-mod graph;
-mod liveness;
-mod step;
 mod table;
 
 use std::collections::BTreeSet;
 
-pub use graph::{Block, BlockId, CallCount, Destination, Edge, Exit, Graph, JumpTable, Source};
-pub use liveness::Liveness;
-pub use step::{Borrowed, Inserted, NewCode, Place, Step, Steps};
-
 use crate::arch::{Code, Flow, Usage};
-use crate::program::{Function, FunctionId, Program, Reason};
+use crate::base::Reason;
+use crate::ir::Graph;
+use crate::program::{Function, FunctionId, Program};
 use crate::unwind::Unwind;
 
 /// A decoded function whose blocks are not final.

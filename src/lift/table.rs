@@ -12,9 +12,9 @@ pub(super) struct Formula {
     pub shift: u8,
 }
 
-/// See [`super::JumpTable`], which has blocks where this has addresses.
+/// See [`crate::ir::JumpTable`], which has blocks where this has addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Table {
+pub(super) struct RawTable {
     pub address: u64,
     pub base: u64,
     pub shift: u8,
@@ -36,7 +36,7 @@ impl Formula {
         self.base != self.table && self.shift == 0 && !names_itself()
     }
 
-    pub fn read(&self, draft: &Draft) -> Option<Table> {
+    pub fn read(&self, draft: &Draft) -> Option<RawTable> {
         let program = draft.program;
         let (size, limit) = program.object_at(self.table);
         let is_target = |address: &u64| draft.code.index_of(*address).is_some();
@@ -48,7 +48,14 @@ impl Formula {
         };
         let table = |is_copied, targets: Vec<Option<u64>>, likely_len: usize| {
             let likely_len = likely_len.min(targets.len());
-            Table { address: self.table, base: self.base, shift: self.shift, is_copied, targets, likely_len }
+            RawTable {
+                address: self.table,
+                base: self.base,
+                shift: self.shift,
+                is_copied,
+                targets,
+                likely_len,
+            }
         };
 
         if self.base == self.table {

@@ -3,8 +3,8 @@
 //! The no-ops before it run whenever control falls into it, so only a loop that goes round many times gains.
 
 use super::Price;
-use crate::layout::CACHE_LINE;
-use crate::lift::{BlockId, Graph};
+use crate::arch::CACHE_LINE;
+use crate::ir::{BlockId, Graph};
 
 const LARGEST: u64 = 2 * CACHE_LINE;
 const LEAST_ROUNDS: u64 = 8;

@@ -6,7 +6,7 @@
 use super::Price;
 use super::inline::can_borrow;
 use crate::arch::{Code, Flow, Insn, Operand};
-use crate::lift::{Borrowed, Graph, Step};
+use crate::ir::{Borrowed, Graph, Step};
 use crate::program::Program;
 
 const LONGEST_ENTRY: u64 = 32;

@@ -1,6 +1,6 @@
 //! Makes a branch to a tail call go straight to the callee, where branches reach that far.
 
-use crate::lift::{Destination, Edge, Exit, Graph};
+use crate::ir::{Destination, Edge, Exit, Graph};
 use crate::program::Program;
 
 pub fn run(program: &Program, graph: &mut Graph) {

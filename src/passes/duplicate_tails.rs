@@ -5,7 +5,7 @@
 
 use super::Price;
 use crate::arch::{Flow, Operand};
-use crate::lift::{Block, BlockId, Destination, Edge, Exit, Graph, Source, Step};
+use crate::ir::{Block, BlockId, Destination, Edge, Exit, Graph, Source, Step};
 
 const LARGEST: u64 = 48;
 /// A copy may end in a jump again.
@@ -95,7 +95,7 @@ impl Pass {
             _ => false,
         };
         let is_in_atomic =
-            !crate::sorted::overlapping(&graph.code.atomics, &block.range, |range| range).is_empty();
+            !crate::base::sorted::overlapping(&graph.code.atomics, &block.range, |range| range).is_empty();
         !block.is_glued
             && !is_in_atomic
             && !graph.is_pointed_at(block.range.start)

@@ -1,6 +1,7 @@
 //! Transformations from one graph to another.
 
 mod align_loops;
+pub mod arrange;
 mod bypass_plt;
 mod conditional_tail_calls;
 mod duplicate_tails;
@@ -12,9 +13,7 @@ mod thread_jumps;
 pub use instrument::instrument;
 
 use crate::Options;
-use crate::debug::DebugInfo;
-use crate::layout::Arrangement;
-use crate::lift::Graph;
+use crate::ir::{Arrangement, Graph};
 use crate::program::{FunctionId, Program};
 use inline::Leaves;
 
@@ -50,8 +49,8 @@ pub type Load<'a> = &'a (dyn Fn(FunctionId) -> Option<(Graph, u64)> + Sync);
 pub struct Optimizer<'a> {
     program: &'a Program<'a>,
     options: &'a Options,
-    debug: &'a DebugInfo<'a>,
-    price: Price,
+    debug: &'a (dyn Fn(u64) -> bool + Sync),
+    pub price: Price,
     leaves: Leaves<'a>,
 }
 
@@ -59,7 +58,7 @@ impl<'a> Optimizer<'a> {
     pub fn new(
         program: &'a Program,
         options: &'a Options,
-        debug: &'a DebugInfo,
+        debug: &'a (dyn Fn(u64) -> bool + Sync),
         price: Price,
         load: Load<'a>,
     ) -> Self {
@@ -80,7 +79,7 @@ impl<'a> Optimizer<'a> {
     pub fn before_layout(&self, graph: &mut Graph) -> Vec<(FunctionId, u64)> {
         let (program, passes) = (self.program, &self.options.passes);
         // A debugger may want to stop at any instruction, and finds tail calls by their jumps.
-        let may_drop = !self.options.bat && !self.debug.describes(program.function(graph.function).address());
+        let may_drop = !self.options.bat && !(self.debug)(program.function(graph.function).address());
         let mut inlined = Vec::new();
         if self.may_copy(passes.inline_small_functions) {
             inlined = inline::run(program, &self.leaves, self.price, graph);

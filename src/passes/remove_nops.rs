@@ -1,7 +1,7 @@
 //! Drops the no-ops inside blocks. Linkers leave them where they relax a sequence, and compilers pad with them.
 
 use crate::arch::{Flow, Insn};
-use crate::lift::Graph;
+use crate::ir::Graph;
 use crate::program::Program;
 
 pub fn run(program: &Program, graph: &mut Graph) {

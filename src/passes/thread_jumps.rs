@@ -1,6 +1,6 @@
 //! Sends edges past blocks that only jump or pad, and drops those blocks.
 
-use crate::lift::{BlockId, Destination, Edge, Exit, Graph};
+use crate::ir::{BlockId, Destination, Edge, Exit, Graph};
 
 pub fn run(graph: &mut Graph) {
     let mut must_stay = vec![false; graph.blocks.len()];

@@ -26,4 +26,4 @@ pub use annotate::Staleness;
 pub use bind::{Binding, Fit};
 pub use format::{Format, is_recording};
 pub use gather::symbol_order;
-pub use load::{Loader, load};
+pub use load::{Loaded, Loader, load};

@@ -10,8 +10,8 @@ use foldhash::{HashMap, HashSet};
 use object::elf;
 use rayon::prelude::*;
 
+use crate::base::sorted::starting_in;
 use crate::elf::{Image, Symbol};
-use crate::sorted::starting_in;
 
 /// The extent of a function symbol, joined with any that start inside it.
 #[derive(Clone, Debug)]

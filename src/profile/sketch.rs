@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::model::{BlockShape, Shape};
 use crate::arch::{Arch, Fingerprint, Flow, Insn};
-use crate::lift::Graph;
+use crate::ir::Graph;
 use crate::program::Program;
 
 pub struct Sketch {

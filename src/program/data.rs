@@ -2,12 +2,13 @@
 
 use object::elf;
 
+use super::Program;
 use super::extents::is_text;
 use super::markers::{self, Marker};
 use super::scan::{cannot_follow, moving_section};
-use super::{Program, Reason};
 use crate::Result;
 use crate::arch::DataRelocation;
+use crate::base::Reason;
 use crate::elf::{Plan, Relocation, Section, integer};
 
 /// A loaded word that holds an address of code.

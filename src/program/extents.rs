@@ -7,8 +7,8 @@ use rayon::prelude::*;
 
 use super::FunctionId;
 use crate::arch::Arch;
+use crate::base::sorted::{Starts, overlapping, starting_in};
 use crate::elf::{Image, Section, Symbol};
-use crate::sorted::{Starts, overlapping, starting_in};
 use crate::unwind::Frames;
 
 /// A symbol's or an FDE's extent, joined with those that overlap it.

@@ -10,8 +10,9 @@ use rayon::prelude::*;
 
 use super::data::References;
 use super::extents::is_text;
-use super::{Entry, EntryId, Function, FunctionId, Offset, Program, Reason, Scan};
+use super::{Entry, EntryId, Function, FunctionId, Offset, Program, Scan};
 use crate::arch::{Flaw, Flow, Insn, Operand, Usage};
+use crate::base::Reason;
 
 /// What is known about an address that may be an entry.
 #[derive(Clone, Copy, Default)]

@@ -8,7 +8,6 @@ mod data;
 mod extents;
 mod group;
 mod markers;
-mod reason;
 mod scan;
 
 use std::borrow::Cow;
@@ -20,10 +19,10 @@ use rayon::prelude::*;
 pub use data::{Offset, Pointer};
 pub use extents::Fragment;
 pub use markers::Marker;
-pub use reason::Reason;
 pub use scan::Scan;
 
 use crate::arch::{Arch, Code, Flaw, Insn};
+use crate::base::Reason;
 use crate::elf::{Image, Plan, Symbol};
 use crate::unwind::Frames;
 use crate::{Error, Result};
@@ -218,6 +217,12 @@ impl<'a> Program<'a> {
 
     pub fn entry_at(&self, address: u64) -> Option<&Entry> {
         Some(&self.entries[self.entry_ids.get(&address)?.0 as usize])
+    }
+
+    /// The entry that a pointer holding `address` follows when its function moves. Other pointers to entries keep
+    /// their value.
+    pub fn followed_entry(&self, address: u64) -> Option<&Entry> {
+        self.entry_at(address).filter(|entry| !entry.keeps_address)
     }
 
     pub fn ids(&self) -> impl IndexedParallelIterator<Item = FunctionId> + use<> {

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Program, Reason};
+use super::Program;
 use crate::arch::{Code, Flaw, Flow, Insn, Operand, Usage};
+use crate::base::Reason;
 use crate::elf::{Plan, Relocation};
 use crate::unwind::Handlers;
 use crate::{Error, Result};

@@ -4,21 +4,39 @@ mod html;
 mod stats;
 
 use std::path::Path;
-use std::time::Instant;
 
 use serde::Serialize;
 
 pub use stats::Stats;
 
-use crate::goal::Goal;
+use crate::base::{Reason, Stage};
 use crate::layout::{Layout, Part};
 use crate::profile::Fit;
-use crate::program::{FunctionId, Program, Reason};
-use crate::select::Selection;
+use crate::program::{FunctionId, Program};
 use crate::{Error, Options, Result};
 
+/// What a pipeline knows about its work that the layout does not.
+#[derive(Default)]
+pub struct Account {
+    pub left: Vec<(FunctionId, Reason)>,
+    pub profile: Option<ProfileAccount>,
+}
+
+pub struct ProfileAccount {
+    /// By function.
+    pub weights: Vec<u64>,
+    /// Of the functions that the program does not have.
+    pub homeless_weight: u64,
+    /// Of the code that has changed too much for its counts to be of use.
+    pub lost_weight: u64,
+    pub fit: Fit,
+    pub before: Stats,
+    /// Without the direct transfers, whose forms are not final yet.
+    pub after: Stats,
+}
+
 #[derive(Default, Serialize)]
-pub struct Report {
+struct Report {
     functions: Totals,
     profile: Option<ProfileShare>,
     stats: Option<Comparison>,
@@ -53,12 +71,6 @@ struct Comparison {
     after: Stats,
 }
 
-#[derive(Serialize)]
-struct Stage {
-    name: &'static str,
-    seconds: f64,
-}
-
 /// A function as the input has it.
 #[derive(Serialize)]
 struct Subject {
@@ -90,68 +102,50 @@ struct Left {
     advice: &'static str,
 }
 
+/// Writes the report if one is wanted, and holds the rewrite to `require`.
+pub fn conclude(
+    program: &Program,
+    layout: &Layout,
+    account: &Account,
+    stages: Vec<Stage>,
+    options: &Options,
+) -> Result<()> {
+    let profile = account.profile.as_ref();
+    let share = profile.map(|profile| ProfileShare::new(layout, profile));
+    let mut report = Report { stages, profile: share, ..Report::default() };
+    if let Some(path) = &options.report {
+        let weight = |id: FunctionId| profile.map_or(0, |profile| profile.weights[id.index()]);
+        report.add_functions(program, layout, &account.left, weight);
+        report.stats = profile.map(|profile| {
+            let transfers = layout.bodies.iter().map(|body| Stats::of_transfers(program, layout, body));
+            Comparison { before: profile.before, after: transfers.fold(profile.after, Stats::plus) }
+        });
+        report.write(path)?;
+    }
+    match (options.require, report.profile) {
+        (Some(required), Some(ProfileShare { optimized_percent, .. }))
+            if optimized_percent < required || required.is_nan() =>
+        {
+            Err(Error::Rejected(format!(
+                "{optimized_percent:.2}% of the profile's weight was optimized, and {required}% is required; the report says what was left"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl ProfileShare {
+    fn new(layout: &Layout, profile: &ProfileAccount) -> ProfileShare {
+        let moved = layout.bodies.iter().filter_map(|body| Some(profile.weights[body.function?.index()]));
+        // A function whose counts no longer fit it has only been moved.
+        let optimized = moved.fold(0, u64::saturating_add).saturating_sub(profile.lost_weight);
+        let weight = profile.weights.iter().copied().fold(profile.homeless_weight, u64::saturating_add);
+        let optimized_percent = 100.0 * optimized as f64 / weight.max(1) as f64;
+        ProfileShare { weight, optimized_percent, fit: profile.fit }
+    }
+}
+
 impl Report {
-    /// Runs one stage of the pipeline, and notes how long it took.
-    pub fn stage<T>(&mut self, name: &'static str, run: impl FnOnce() -> T) -> T {
-        let start = Instant::now();
-        let result = run();
-        self.stages.push(Stage { name, seconds: start.elapsed().as_secs_f64() });
-        result
-    }
-
-    /// Writes the report if one is wanted, and holds the rewrite to `require`.
-    pub fn conclude(
-        mut self,
-        program: &Program,
-        layout: &Layout,
-        goal: &Goal,
-        selection: &Selection,
-        options: &Options,
-    ) -> Result<()> {
-        if let Goal::Optimize(binding) = goal {
-            let moved = layout
-                .bodies
-                .iter()
-                .filter_map(|body| body.function)
-                .map(|id| goal.weight(id))
-                .fold(0, u64::saturating_add);
-            let others = selection
-                .left
-                .iter()
-                .map(|&(id, _)| goal.weight(id))
-                .fold(binding.homeless_weight, u64::saturating_add);
-            // A function whose counts no longer fit it has only been moved.
-            let optimized = moved.saturating_sub(selection.staleness.lost);
-            let optimized_percent = 100.0 * optimized as f64 / (moved as f64 + others as f64).max(1.0);
-            let fit = binding.fit(selection.staleness);
-            self.profile =
-                Some(ProfileShare { weight: moved.saturating_add(others), optimized_percent, fit });
-        }
-        if let Some(path) = &options.report {
-            self.add_functions(program, layout, &selection.left, |id| goal.weight(id));
-            let after = layout
-                .bodies
-                .iter()
-                .map(|body| Stats::of_transfers(program, layout, body))
-                .fold(selection.after, Stats::plus);
-            self.stats = self.profile.as_ref().map(|_| Comparison { before: selection.before, after });
-            self.write(path)?;
-        }
-        match (options.require, self.profile) {
-            (Some(required), Some(ProfileShare { optimized_percent, .. }))
-                if optimized_percent < required || required.is_nan() =>
-            {
-                Err(Error::Rejected(format!(
-                    "{optimized_percent:.2}% of the profile's weight was optimized, and {required}% is required; the report says what was left"
-                )))
-            }
-            (Some(_), None) if matches!(goal, Goal::Copy) => {
-                Err(Error::Options("require: there is no profile; name one with the option profile".into()))
-            }
-            _ => Ok(()),
-        }
-    }
-
     fn add_functions(
         &mut self,
         program: &Program,

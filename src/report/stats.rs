@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use crate::arch::{Flow, Insn, Transfer};
 use crate::elf::Section;
-use crate::layout::{Body, Content, Layout};
-use crate::lift::{Exit, Graph};
+use crate::ir::{Exit, Graph};
+use crate::layout::{Body, Content, DataAddresses, Layout};
 use crate::program::Program;
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -84,7 +84,7 @@ impl Stats {
         for weight in &body.weights {
             let item = body.item_at(weight.position);
             if let Content::Transfer { transfer, target, .. } = item.content {
-                let is_forward = layout.addresses.resolve(body, target)
+                let is_forward = layout.addresses.resolve(&DataAddresses::default(), body, target)
                     > Some(body.part_at(weight.position).address_of(item));
                 stats.add_transfer(
                     program,

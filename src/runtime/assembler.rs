@@ -2,7 +2,7 @@
 
 use crate::arch::micro::{Micro, Relation, Size};
 use crate::arch::{Arch, Bytes, Register, Registers, Site, Transfer};
-use crate::lift::{Inserted, NewCode};
+use crate::ir::{Inserted, NewCode};
 
 #[derive(Clone, Copy)]
 pub struct Label(usize);

@@ -3,18 +3,26 @@
 use object::elf;
 
 use crate::Result;
-use crate::arch::{DataRelocation, Transfer};
-use crate::elf::{Image, Writer};
-use crate::layout::{Addresses, Body, Content, Item, Target};
-use crate::lift::{Inserted, Liveness};
-use crate::program::{EntryId, Program};
-use crate::unwind::Unwind;
+use crate::arch::DataRelocation;
+use crate::elf::Image;
+use crate::ir::Inserted;
+use crate::program::Program;
+
+/// Code that runs before any of the file's own.
+pub struct Startup {
+    pub hook: Hook,
+    pub code: Vec<Inserted>,
+    /// What each [`crate::ir::NewCode::Snippet`] holds, here and in the functions.
+    pub snippets: Vec<Vec<u8>>,
+    /// Whether it puts the hot code on huge pages, which that code must then fill.
+    pub claims_huge_pages: bool,
+}
 
 /// The first code of this file that runs.
 pub struct Hook {
-    target: u64,
+    pub target: u64,
     /// The words that name it. With none, it is the entry point.
-    slots: Vec<u64>,
+    pub slots: Vec<u64>,
 }
 
 impl Hook {
@@ -44,40 +52,6 @@ impl Hook {
 
     pub fn is_entry_point(&self) -> bool {
         self.slots.is_empty()
-    }
-
-    /// Adds a body that runs `code` and goes on to the file's own. Returns its entry.
-    pub fn add_start(
-        &self,
-        program: &Program,
-        code: &[Inserted],
-        bodies: &mut Vec<Body>,
-        addresses: &mut Addresses,
-    ) -> EntryId {
-        let old = self.target;
-        let mark = Item::new(0, Content::Literal(program.arch.landing_mark(program.image.bytes_from(old))));
-        let target = program.entry_at(old).map_or(Target::Fixed(old), |entry| Target::Entry(entry.id));
-        let scratch = Liveness::scratch_for_function(program, old);
-        let jump = Item::new(0, Content::Transfer { transfer: Transfer::Jump, target, scratch });
-        let code = code.iter().map(|inserted| Item::inserted(inserted, None));
-
-        let start = addresses.add_entry(0);
-        let unwind = Unwind::frameless(program.frames).filter(|_| !self.is_entry_point());
-        let mut body = Body { name: "__hotlink_start", alignment: 16, unwind, ..Body::default() };
-        let label = body.label_next(false);
-        body.entries.push((start, label));
-        body.hot.items.extend([mark].into_iter().chain(code).chain([jump]));
-        body.start_sizes(program);
-        bodies.push(body);
-        start
-    }
-
-    /// Sends the loader to `start`.
-    pub fn set(&self, start: u64, writer: &mut Writer) {
-        match &self.slots[..] {
-            [] => writer.entry_point = start,
-            slots => slots.iter().for_each(|&slot| writer.patch(slot, &start.to_le_bytes())),
-        }
     }
 }
 

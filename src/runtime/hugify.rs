@@ -5,19 +5,18 @@
 //! naming the code by its file. Whatever fails leaves the mapping as it was.
 
 use super::assembler::{Assembler, Frame};
-use super::hook::Hook;
+use super::hook::{Hook, Startup};
 use super::{MAP_PRIVATE_ANONYMOUS, PROT_READ_WRITE};
+use crate::Result;
 use crate::arch::micro::Micro::{
     self, Add, AddImmediate, Constant, Copy, Load, ShiftLeft, ShiftRight, Store, Subtract,
 };
 use crate::arch::micro::Relation::{Equal, Less, NotEqual, NotLess};
 use crate::arch::micro::{Size::Word, Syscall};
 use crate::arch::{Arch, Register, Registers};
-use crate::elf::{HUGE_PAGE, Writer};
-use crate::layout::{Addresses, Body, Layout};
-use crate::lift::{NewCode, Place};
-use crate::program::{EntryId, Program};
-use crate::{Options, Result};
+use crate::elf::HUGE_PAGE;
+use crate::ir::{NewCode, RuntimeSymbol};
+use crate::program::Program;
 
 const PAGE_BITS: u8 = HUGE_PAGE.ilog2() as u8;
 const MADV_HUGEPAGE: i32 = 14;
@@ -26,52 +25,20 @@ const PROT_READ_EXEC: i32 = 5;
 const PROT_BTI: i32 = 0x10;
 const MREMAP_MAYMOVE_FIXED: i32 = 3;
 
-pub struct Hugify {
-    hook: Hook,
-    start: EntryId,
-}
-
-impl Hugify {
-    /// Adds the start-up code, if it is wanted.
-    pub fn new(
-        program: &Program,
-        options: &Options,
-        bodies: &mut Vec<Body>,
-        addresses: &mut Addresses,
-        warnings: &mut Vec<String>,
-    ) -> Result<Option<Hugify>> {
-        if !options.wants_huge_pages() {
-            return Ok(None);
-        }
-        let Some(hook) = Hook::find(program)? else {
-            warnings
-                .push("hugify: the library has no constructor to start from; give it an empty one".into());
-            return Ok(None);
-        };
-        let machine = program.arch.machine();
-        let [start, end, ..] = machine.variables;
-        let used: Registers = machine.arguments.into_iter().chain(machine.variables).collect();
-        let frame = Frame::new(program.arch, used | machine.syscall_clobbers);
-        let bounds = [(start, Place::HotStart), (end, Place::HotEnd)];
-        let loads = bounds.map(|(register, place)| NewCode::Micro(Micro::Address(register), Some(place)));
-        let save = addresses.add_snippet(frame.saving_code(program.arch));
-        let remap = addresses.add_snippet(remap(program.arch, frame));
-        let code = frame.around(0, [save].into_iter().chain(loads).chain([remap]));
-        Ok(Some(Hugify { start: hook.add_start(program, &code, bodies, addresses), hook }))
-    }
-
-    /// Extends the new code to the end of its last hot page.
-    pub fn claim_pages(layout: &mut Layout) {
-        let functions = layout.bodies.iter().filter(|body| body.function.is_some());
-        let hot_end = functions.map(|body| body.hot.range().end).fold(layout.range.start, u64::max);
-        let pages = layout.range.start..hot_end.next_multiple_of(HUGE_PAGE);
-        layout.range.end = layout.range.end.max(pages.end);
-        layout.addresses.runtime.hot_pages = pages;
-    }
-
-    pub fn hook(&self, layout: &Layout, writer: &mut Writer) {
-        self.hook.set(layout.addresses.entry(self.start), writer);
-    }
+/// `None` for a library that has no constructor to start from.
+pub fn hugify(program: &Program) -> Result<Option<Startup>> {
+    let Some(hook) = Hook::find(program)? else { return Ok(None) };
+    let machine = program.arch.machine();
+    let [start, end, ..] = machine.variables;
+    let used: Registers = machine.arguments.into_iter().chain(machine.variables).collect();
+    let frame = Frame::new(program.arch, used | machine.syscall_clobbers);
+    let bounds = [(start, RuntimeSymbol::HotStart), (end, RuntimeSymbol::HotEnd)];
+    let loads = bounds.map(|(register, place)| NewCode::Micro(Micro::Address(register), Some(place)));
+    let snippets = vec![frame.saving_code(program.arch), remap(program.arch, frame)];
+    let [save, remap] =
+        [0, 1].map(|index| NewCode::Snippet { index, size: snippets[usize::from(index)].len() as u16 });
+    let code = frame.around(0, [save].into_iter().chain(loads).chain([remap]));
+    Ok(Some(Startup { hook, code, snippets, claims_huge_pages: true }))
 }
 
 fn round_down(register: Register) -> [Micro; 2] {

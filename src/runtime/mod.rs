@@ -12,25 +12,23 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 pub use assembler::Frame;
-pub use hugify::Hugify;
+pub use hook::{Hook, Startup};
+pub use hugify::hugify;
 
 use crate::arch::Registers;
 use crate::arch::micro::Micro;
-use crate::elf::{Access, Writer};
-use crate::layout::{Addresses, Body, Layout, RuntimeAddresses};
-use crate::lift::{Inserted, Liveness, NewCode, Place};
+use crate::ir::{Inserted, Liveness, NewCode, RuntimeSymbol};
 use crate::profile::counts::{self, Geometry, Ledger};
 use crate::profile::names::Names;
-use crate::program::{EntryId, Program};
+use crate::program::{FunctionId, Program};
 use crate::{Error, Options, Result};
 use attach::{Attach, Occasion};
-use hook::Hook;
 use trace::Trace;
 
 const PROT_READ_WRITE: i32 = 3;
 const MAP_PRIVATE_ANONYMOUS: i32 = 0x22;
 
-/// Code that is the same wherever it is used. The numbers index [`Addresses::snippets`].
+/// Code that is the same wherever it is used. The numbers index [`Startup::snippets`].
 #[derive(Clone, Copy)]
 enum Snippet {
     SaveForTrace,
@@ -56,11 +54,20 @@ pub struct Runtime<'a> {
     dead_at_entry: Vec<OnceLock<Registers>>,
 }
 
-/// The runtime once all functions have their counters.
-pub struct Instrumented<'r> {
-    runtime: &'r Runtime<'r>,
-    ledgers: Vec<Ledger>,
-    start: EntryId,
+/// What the output must hold for the counters of all functions.
+pub struct Counters<'a> {
+    names: Names<'a>,
+    folder: &'a Path,
+    file_name: Option<&'a [u8]>,
+    table_bits: u8,
+    /// Each function's, in the order of their counters.
+    pub ledgers: Vec<(FunctionId, Ledger)>,
+}
+
+pub struct CounterSections {
+    pub description: Vec<u8>,
+    pub geometry: Geometry,
+    pub state: Vec<u8>,
 }
 
 impl<'a> Runtime<'a> {
@@ -128,8 +135,8 @@ impl<'a> Runtime<'a> {
         let code = [
             self.snippet(Snippet::SaveForTrace),
             NewCode::Capture { len: insn.len, to: target },
-            NewCode::Micro(Micro::Address(table), Some(Place::Slab)),
-            NewCode::Micro(Micro::Address(image_start), Some(Place::ImageStart)),
+            NewCode::Micro(Micro::Address(table), Some(RuntimeSymbol::Slab)),
+            NewCode::Micro(Micro::Address(image_start), Some(RuntimeSymbol::ImageStart)),
             NewCode::Micro(Micro::Constant(site, (insn.address - self.image_start) as i32), None),
             self.snippet(Snippet::RecordTrace),
         ];
@@ -143,7 +150,8 @@ impl<'a> Runtime<'a> {
 
     fn attach(&self, origin: u64, snippet: Snippet) -> Vec<Inserted> {
         let Attach { frame, state, header, slab } = self.attach;
-        let addresses = [(state, Place::State), (header, Place::Header), (slab, Place::Slab)];
+        let addresses =
+            [(state, RuntimeSymbol::State), (header, RuntimeSymbol::Header), (slab, RuntimeSymbol::Slab)];
         let loads = addresses.map(|(register, place)| NewCode::Micro(Micro::Address(register), Some(place)));
         frame.around(
             origin,
@@ -151,64 +159,32 @@ impl<'a> Runtime<'a> {
         )
     }
 
-    /// Numbers the counters of `bodies`, which `ledgers` describe, and adds the start-up code.
-    pub fn complete(
-        &'a self,
-        program: &Program,
-        bodies: &mut Vec<Body>,
-        ledgers: Vec<Ledger>,
-        addresses: &mut Addresses,
-    ) -> Instrumented<'a> {
-        let mut next = 0;
-        for (body, ledger) in bodies.iter_mut().zip(&ledgers) {
-            body.first_counter = next;
-            next += ledger.counters;
-        }
-        addresses.snippets.clone_from(&self.snippets);
-
-        let start = self.hook.add_start(program, &self.attach(0, Snippet::AttachAtStart), bodies, addresses);
-        Instrumented { runtime: self, ledgers, start }
+    /// Once all functions have their counters.
+    pub fn finish(self, ledgers: Vec<(FunctionId, Ledger)>) -> (Startup, Counters<'a>) {
+        let code = self.attach(0, Snippet::AttachAtStart);
+        let Runtime { names, folder, file_name, table_bits, hook, snippets, .. } = self;
+        (
+            Startup { hook, code, snippets, claims_huge_pages: false },
+            Counters { names, folder, file_name, table_bits, ledgers },
+        )
     }
 }
 
-impl Instrumented<'_> {
-    /// Adds the description, the counters and the state to the output.
-    pub fn append(&mut self, program: &Program, layout: &mut Layout, writer: &mut Writer) {
-        let runtime = self.runtime;
-        let counters = self.ledgers.iter().map(|ledger| u64::from(ledger.counters)).sum();
-        let geometry = Geometry::new(runtime.table_bits, counters, writer.plan.page_size);
-        let landings = self.landings(program, layout);
-        let ledgers = std::mem::take(&mut self.ledgers);
-        let (id, head) = counts::head(program.image, &runtime.names, landings, ledgers, &geometry);
+impl Counters<'_> {
+    /// `landings` pairs each output address where an indirect transfer can land with the input's.
+    pub fn into_sections(
+        self,
+        program: &Program,
+        landings: Vec<(u64, u64)>,
+        page_size: u64,
+    ) -> CounterSections {
+        let ledgers: Vec<Ledger> = self.ledgers.into_iter().map(|(_, ledger)| ledger).collect();
+        let counters = ledgers.iter().map(|ledger| u64::from(ledger.counters)).sum();
+        let geometry = Geometry::new(self.table_bits, counters, page_size);
+        let (id, description) = counts::head(program.image, &self.names, landings, ledgers, &geometry);
         let own_name = format!("{id:016x}.{}", counts::EXTENSION);
-        let state = attach::initial_state(
-            runtime.folder.as_os_str().as_bytes(),
-            runtime.file_name.unwrap_or(own_name.as_bytes()),
-        );
-
-        let header = writer.append(Access::Read, ".hotlink.description", 8, head);
-        let slab = writer.append_zeros(Access::Write, ".hotlink.counters", 8, geometry.slab_size);
-        let state = writer.append(Access::Write, ".hotlink.state", 8, state);
-        let (image_start, counters) = (runtime.image_start, slab + geometry.table_size);
-        layout.addresses.runtime =
-            RuntimeAddresses { image_start, header, slab, counters, state, hot_pages: 0..0 };
-    }
-
-    /// Where an indirect transfer can land in the new code, and the input address that this stands for.
-    fn landings(&self, program: &Program, layout: &Layout) -> Vec<(u64, u64)> {
-        let entries = program.entries.iter().map(|entry| (layout.addresses.entry(entry.id), entry.address));
-        let bodies = layout.bodies.iter().filter(|body| body.function.is_some());
-        let inner = bodies.zip(&self.ledgers).flat_map(|(body, ledger)| {
-            ledger
-                .traced_landings
-                .iter()
-                .map(|&(address, block)| (body.address_of(crate::layout::Label(block)), address))
-        });
-        entries.chain(inner).collect()
-    }
-
-    /// Puts the start-up code before the file's own.
-    pub fn hook(&self, layout: &Layout, writer: &mut Writer) {
-        self.runtime.hook.set(layout.addresses.entry(self.start), writer);
+        let file_name = self.file_name.unwrap_or(own_name.as_bytes());
+        let state = attach::initial_state(self.folder.as_os_str().as_bytes(), file_name);
+        CounterSections { description, geometry, state }
     }
 }

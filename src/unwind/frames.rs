@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use gimli::{DwEhPe, EhFrame, UnwindSection};
 
-use super::cfi::{Row, State};
+use super::cfi::{Row, UnwindState};
 use super::pointer::{self, Cursor, Slice};
 use crate::arch::Facts;
+use crate::base::sorted::starting_in;
 use crate::elf::Image;
-use crate::sorted::starting_in;
 use crate::{Error, Result};
 
 pub struct Frames<'a> {
@@ -36,7 +36,7 @@ pub(super) struct Prelude {
     pub code_factor: u64,
     pub data_factor: i64,
     return_register: gimli::Register,
-    pub state: State,
+    pub state: UnwindState,
 }
 
 #[derive(Clone, Copy)]
@@ -125,6 +125,10 @@ impl<'a> Frames<'a> {
         gimli::BaseAddresses::default().set_eh_frame(self.address)
     }
 
+    pub fn is_absent(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
     /// Where each personality routine is, or the pointer to it.
     pub fn personalities(&self) -> impl Iterator<Item = u64> {
         self.cies.iter().filter_map(|cie| Some(cie.personality?.target))
@@ -148,7 +152,7 @@ impl Prelude {
             code_factor: cie.code_alignment_factor(),
             data_factor: cie.data_alignment_factor(),
             return_register: cie.return_address_register(),
-            state: State::initial(section, bases, cie)
+            state: UnwindState::initial(section, bases, cie)
                 .filter(|_| can_advance && !cie.is_signal_trampoline())?,
         })
     }

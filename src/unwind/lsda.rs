@@ -10,8 +10,8 @@ use gimli::DwEhPe;
 
 use super::frames::Fde;
 use super::pointer::{self, Cursor, push_unsigned};
+use crate::base::sorted::overlapping;
 use crate::elf::Image;
-use crate::sorted::overlapping;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CallSite {
@@ -154,7 +154,7 @@ impl Handlers {
     }
 
     /// The table for code that starts at `start`. `sites` hold output addresses.
-    pub(super) fn encode(&self, start: u64, sites: &[CallSite]) -> Table {
+    pub fn encode(&self, start: u64, sites: &[CallSite]) -> EncodedHandlers {
         let mut entries = Vec::new();
         for site in sites {
             let pad = site.pad.map_or(0, |pad| pad - start);
@@ -167,7 +167,7 @@ impl Handlers {
         body.extend(entries);
 
         // No landing pad base: compiler-rt's personality routine ignores one.
-        let mut table = Table { bytes: vec![gimli::DW_EH_PE_omit.0; 2], types: Vec::new() };
+        let mut table = EncodedHandlers { bytes: vec![gimli::DW_EH_PE_omit.0; 2], types: Vec::new() };
         let has_actions = sites.iter().any(|site| site.action != 0);
         if has_actions {
             body.extend_from_slice(&self.actions);
@@ -196,12 +196,12 @@ impl Handlers {
 }
 
 /// An encoded table that does not know its address yet.
-pub(super) struct Table {
+pub struct EncodedHandlers {
     bytes: Vec<u8>,
     types: Vec<(usize, DwEhPe, u64)>,
 }
 
-impl Table {
+impl EncodedHandlers {
     /// Appends it to a section that starts at `base`, and returns its address.
     pub fn append_to(&self, section: &mut Vec<u8>, base: u64) -> u64 {
         let start = section.len();

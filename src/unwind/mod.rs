@@ -1,27 +1,29 @@
-//! Unwind tables and exception tables: read for the functions that move, and written afresh for each part.
+//! The formats of unwind tables and exception tables: reading them, and encoding their records.
 
 mod cfi;
+mod cfi_encoder;
 mod debug_frame;
+mod eh_frame;
 mod frames;
 mod lsda;
 mod pointer;
-mod write;
 
 use std::ops::Range;
 
 pub use cfi::Rows;
-pub use debug_frame::describe_for_debugger;
+pub use cfi_encoder::CfiEncoder;
+pub use debug_frame::DebugRows;
+pub use eh_frame::{EhFrameEncoder, NewFde};
 pub use frames::{Fde, Frames};
-pub use lsda::Handlers;
-pub use write::Tables;
+pub use lsda::{CallSite, EncodedHandlers, Handlers};
 
+use crate::base::Reason;
 use crate::elf::Image;
-use crate::program::Reason;
 
 /// How one function unwinds, by input address.
 pub struct Unwind {
     /// The CIE that its new FDEs use.
-    cie: usize,
+    pub cie: usize,
     pub rows: Rows,
     pub handlers: Option<Handlers>,
 }
@@ -55,6 +57,12 @@ impl Unwind {
                 Some(Unwind { cie: index, rows, handlers: None })
             },
         )
+    }
+
+    /// For an FDE whose code starts at `address`.
+    pub fn encoder<'f>(&self, frames: &Frames<'f>, address: u64) -> CfiEncoder<'f> {
+        let prelude = frames.cies[self.cie].prelude.as_ref().expect("a function with rows has a prelude");
+        CfiEncoder::new(frames.bytes, prelude, address)
     }
 
     /// Whether all its instructions unwind as a function's first does, and none catches anything.

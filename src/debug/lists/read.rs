@@ -10,7 +10,7 @@ use crate::debug::bytes::reader;
 use crate::debug::pool::Addresses;
 use crate::debug::unit::{Attribute, Unit};
 use crate::debug::{Fault, Result};
-use crate::emit::AddressMap;
+use crate::layout::AddressMap;
 
 /// Where one unit's lists of one kind are.
 #[derive(Clone, Copy)]

@@ -30,6 +30,7 @@ use super::sites::Sites;
 use super::unit::{Field, Unit};
 use super::{Fault, Job, Result};
 use crate::Error;
+use crate::base::SideFile;
 
 const NAME: &[DwAt] = &[DW_AT_dwo_name, DW_AT_GNU_dwo_name];
 
@@ -164,22 +165,19 @@ pub fn rename<'s>(input: &'s Input<'s>, updates: &[Update], info: &mut Cow<[u8]>
     changed.add(&old.offsets, Some(offsets).filter(|offsets| !offsets.is_empty()));
 }
 
-pub fn write(job: &Job, updates: Vec<Update>) -> crate::Result<()> {
-    let save = |path: &Path, bytes: Result<Vec<u8>>| {
-        let bytes =
-            bytes.map_err(|fault| Error::Image(format!("cannot make {}: {fault}", path.display())))?;
-        path.parent()
-            .map_or(Ok(()), fs::create_dir_all)
-            .and_then(|()| fs::write(path, bytes))
-            .map_err(Error::io(path))
+pub fn files(job: &Job, updates: Vec<Update>) -> crate::Result<Vec<SideFile>> {
+    let file = |path: PathBuf, bytes: Result<Vec<u8>>| match bytes {
+        Ok(bytes) => Ok(SideFile { path, bytes }),
+        Err(fault) => Err(Error::Image(format!("cannot make {}: {fault}", path.display()))),
     };
     if let Some((Ok(package), output)) = job.package.as_ref().zip(job.output) {
-        return save(&beside(output, ".dwp"), package.rewrite(updates));
+        return Ok(vec![file(beside(output, ".dwp"), package.rewrite(updates))?]);
     }
-    // Each file is read again, so that they are never all in memory.
-    updates.into_par_iter().try_for_each(|mut update| {
-        let Some(File { from, to, .. }) = update.file.take() else { return Ok(()) };
-        let bytes = fs::read(&from).map_err(Error::io(from))?;
-        save(&to, Container::parse(&bytes).and_then(|dwo| dwo.rewrite(vec![update])))
-    })
+    let copies = updates.into_par_iter().filter_map(|mut update| Some((update.file.take()?, update)));
+    copies
+        .map(|(File { from, to, .. }, update)| {
+            let bytes = fs::read(&from).map_err(Error::io(from))?;
+            file(to, Container::parse(&bytes).and_then(|dwo| dwo.rewrite(vec![update])))
+        })
+        .collect()
 }

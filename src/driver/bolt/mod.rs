@@ -13,7 +13,7 @@ use regex::bytes::Regex;
 use self::flags::{Flags, HONOURED, NEEDLESS, TUNING};
 pub use self::profiles::merge_fdata;
 use super::{files, note, rewrite};
-use crate::options::Passes;
+use crate::base::Passes;
 use crate::profile::is_recording;
 use crate::{BlockOrder, FunctionOrder, Options};
 

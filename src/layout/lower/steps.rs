@@ -2,10 +2,10 @@
 
 use super::Lowering;
 use crate::arch::{Flow, Insn, Operand, Register, Transfer, Usage};
+use crate::base::Reason;
+use crate::ir::{Block, Borrowed, Inserted, Liveness, NewCode, Source, Step};
 use crate::layout::body::Link;
 use crate::layout::{Content, Item, Target};
-use crate::lift::{Block, Borrowed, Inserted, Liveness, NewCode, Source, Step};
-use crate::program::Reason;
 
 /// An item in place of one of the function's instructions.
 pub(super) fn standing_for(insn: &Insn, source: Source, content: Content) -> Item {
@@ -112,7 +112,8 @@ impl Lowering<'_> {
     }
 
     fn push_call(&mut self, place: Item, transfer: Transfer, callee: u64, count: u64) {
-        let content = Content::Transfer { transfer, target: self.code_target(callee), scratch: None };
+        let content =
+            Content::Transfer { transfer, target: Target::of_transfer(self.program, callee), scratch: None };
         self.weigh(count, count);
         self.push(Item { size: 0, content, ..place });
     }
@@ -157,11 +158,6 @@ impl Lowering<'_> {
         Liveness::at(self.program, insn.address, self.program.arch.facts().general_scratch).dead.first()
     }
 
-    /// Where a call or a jump to an input address goes.
-    pub(super) fn code_target(&self, address: u64) -> Target {
-        self.program.entry_at(address).map_or(Target::Fixed(address), |entry| Target::Entry(entry.id))
-    }
-
     fn operand_target(&self, operand: &Operand) -> Target {
         match self.program.section_references.get(&operand.insn) {
             Some(&section) => Target::Section(section as u16, operand.target),
@@ -173,8 +169,9 @@ impl Lowering<'_> {
     /// What an input address becomes as a value.
     pub(super) fn pointer_target(&self, address: u64) -> Target {
         let graph = self.graph;
-        if let Some(entry) = self.program.entry_at(address) {
-            return if entry.keeps_address { Target::Fixed(address) } else { Target::Entry(entry.id) };
+        if self.program.entry_at(address).is_some() {
+            let followed = self.program.followed_entry(address);
+            return followed.map_or(Target::Fixed(address), |entry| Target::Entry(entry.id));
         }
         if let Ok(index) = graph.tables.binary_search_by_key(&address, |table| table.address) {
             return if graph.tables[index].is_copied {

@@ -6,8 +6,7 @@
 use std::sync::OnceLock;
 
 use crate::arch::{Flow, Insn, Operand};
-use crate::debug::DebugInfo;
-use crate::lift::{BlockId, Destination, Exit, Graph};
+use crate::ir::{BlockId, Destination, Exit, Graph};
 use crate::passes::{Load, thread_jumps};
 use crate::program::{FunctionId, Program};
 
@@ -27,14 +26,14 @@ pub struct Leaf {
 
 pub struct Leaves<'a> {
     program: &'a Program<'a>,
-    debug: &'a DebugInfo<'a>,
+    debug: &'a (dyn Fn(u64) -> bool + Sync),
     load: Load<'a>,
     /// By function. Only those that some call asks about are lifted.
     known: Vec<OnceLock<Option<Box<Leaf>>>>,
 }
 
 impl<'a> Leaves<'a> {
-    pub fn new(program: &'a Program, debug: &'a DebugInfo, load: Load<'a>) -> Self {
+    pub fn new(program: &'a Program, debug: &'a (dyn Fn(u64) -> bool + Sync), load: Load<'a>) -> Self {
         Leaves { program, debug, load, known: program.functions.iter().map(|_| OnceLock::new()).collect() }
     }
 
@@ -46,7 +45,7 @@ impl<'a> Leaves<'a> {
     fn read(&self, id: FunctionId) -> Option<Leaf> {
         let (program, function) = (self.program, self.program.function(id));
         // A debugger would neither stop in the copies nor show them as calls. Nor would a tracer see a marker.
-        let is_watched = self.debug.describes(function.address()) || !function.markers.is_empty();
+        let is_watched = (self.debug)(function.address()) || !function.markers.is_empty();
         if is_watched || function.size() > LARGEST || function.entries.len() > 1 || program.makes_calls(id) {
             return None;
         }

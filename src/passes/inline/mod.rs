@@ -12,7 +12,7 @@ pub use leaf::{Leaves, can_borrow};
 
 use super::Price;
 use crate::arch::{Flow, Insn};
-use crate::lift::{
+use crate::ir::{
     Block, BlockId, Borrowed, CallCount, Destination, Edge, Exit, Graph, Liveness, Source, Steps,
 };
 use crate::program::{FunctionId, Program};

@@ -1,7 +1,7 @@
 //! Which registers and flags are dead before each instruction of a function.
 
 use crate::arch::{Effects, Flow, Insn, Registers};
-use crate::lift::{Block, BlockId, Destination, Exit, Graph};
+use crate::ir::{Block, BlockId, Destination, Exit, Graph};
 use crate::program::Program;
 use crate::runtime::Runtime;
 

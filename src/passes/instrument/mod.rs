@@ -10,10 +10,11 @@ use foldhash::HashMap;
 
 use crate::arch::micro::{CounterForm, Micro};
 use crate::arch::{Flow, Insn, Registers};
-use crate::lift::{Block, BlockId, Destination, Edge, Exit, Graph, Inserted, NewCode, Place, Steps};
+use crate::base::Reason;
+use crate::ir::{Block, BlockId, Destination, Edge, Exit, Graph, Inserted, NewCode, RuntimeSymbol, Steps};
 use crate::profile::counts::{Account, Ledger};
 use crate::profile::sketch::Sketch;
-use crate::program::{Program, Reason};
+use crate::program::Program;
 use crate::runtime::{Frame, Runtime};
 use dead::Dead;
 use flow::{Chain, Solution, Source};
@@ -123,7 +124,7 @@ impl Instrumenter<'_> {
 
     fn count(&self, form: CounterForm, origin: u64, counter: u32) -> Vec<Inserted> {
         let count = Micro::Count { scratch: form.scratch, is_atomic: self.runtime.is_atomic };
-        let count = NewCode::Micro(count, Some(Place::Counter(counter)));
+        let count = NewCode::Micro(count, Some(RuntimeSymbol::Counter(counter)));
         if form.spilled.is_empty() {
             return vec![Inserted { code: count, origin, depth: 0 }];
         }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::flow::Arc;
 use crate::arch::{Flow, Insn};
-use crate::lift::{BlockId, Destination, Exit, Graph};
+use crate::ir::{BlockId, Destination, Exit, Graph};
 use crate::profile::counts::Record;
 use crate::program::Program;
 

@@ -3,10 +3,9 @@
 use super::tally::{Tally, block_starting_at};
 use super::{Member, Staleness};
 use crate::arch::Flow;
-use crate::lift::Graph;
+use crate::ir::Graph;
 use crate::profile::bind::Binding;
-use crate::profile::model::increase;
-use crate::profile::model::{Branch, total};
+use crate::profile::model::{Branch, increase, total};
 use crate::profile::sketch::Sketch;
 use crate::profile::stale::blocks::{Outline, pair};
 

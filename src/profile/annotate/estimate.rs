@@ -7,7 +7,7 @@ use super::habits::{self, Looks};
 use super::tally::Tally;
 use super::timing;
 use crate::arch::Flow;
-use crate::lift::{BlockId, CallCount, Destination, Edge, Exit, Graph, JumpTable};
+use crate::ir::{BlockId, CallCount, Destination, Edge, Exit, Graph, JumpTable};
 use crate::profile::bind::Binding;
 use crate::profile::infer::{self, Estimate, Evidence, Jump, Timing};
 use crate::profile::model::total;

@@ -11,7 +11,7 @@ use std::mem::discriminant;
 use foldhash::HashMap;
 
 use crate::arch::{Fingerprint, Flow};
-use crate::lift::{Block, BlockId, Edge, Exit, Graph};
+use crate::ir::{Block, BlockId, Edge, Exit, Graph};
 use crate::profile::infer::Estimate;
 use crate::program::Program;
 

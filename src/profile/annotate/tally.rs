@@ -9,7 +9,7 @@ use arrayvec::ArrayVec;
 use foldhash::HashMap;
 
 use crate::arch::Flow;
-use crate::lift::{BlockId, CallCount, Destination, Edge, Exit, Graph};
+use crate::ir::{BlockId, CallCount, Destination, Edge, Exit, Graph};
 use crate::profile::model::{increase, total};
 use crate::program::{FunctionId, Program};
 

@@ -6,7 +6,7 @@
 
 use super::tally::Tally;
 use crate::arch::{Effects, Flow, Insn, Op};
-use crate::lift::{BlockId, Graph};
+use crate::ir::{BlockId, Graph};
 use crate::profile::bind::Binding;
 use crate::profile::infer::Timing;
 use crate::program::Program;

@@ -1,11 +1,9 @@
 //! BOLT's address translation (BAT): a note in the output that says where each piece of moved code came from,
 //! so that a profile of the optimized program can serve the next link.
 
-mod note;
-mod write;
+pub mod note;
 
 pub use note::SECTION;
-pub use write::section;
 
 use std::ops::Range;
 
@@ -35,7 +33,7 @@ pub fn address_at(function: &Function, mut offset: u64) -> Option<u64> {
     })
 }
 
-fn offset_of(function: &Function, address: u64) -> Option<u32> {
+pub fn offset_of(function: &Function, address: u64) -> Option<u32> {
     let mut passed = 0;
     numbered_ranges(function).find_map(|range| {
         let start = passed;

@@ -11,10 +11,10 @@ use memmap2::{Mmap, MmapOptions};
 use rayon::prelude::*;
 
 use super::{Account, Description, Header, Index, MAGIC, MOST_SLABS, Record, VERSION, id_of};
+use crate::base::sorted::Starts;
 use crate::elf::integer;
 use crate::profile::binary::fault;
 use crate::profile::model::{Branch, Function, Location, Profile, Shape, increase, total};
-use crate::sorted::Starts;
 use crate::{Error, Result};
 
 /// No part of a description unpacks to more.

@@ -5,8 +5,9 @@
 //! and from which the entries lead into that function.
 
 use super::Grouper;
-use crate::program::{Offset, Reason, Scan};
-use crate::sorted::starting_in;
+use crate::base::Reason;
+use crate::base::sorted::starting_in;
+use crate::program::{Offset, Scan};
 
 /// The data addresses that fragments take, in order, each with that fragment.
 type Anchors = [(u64, usize)];

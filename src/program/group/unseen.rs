@@ -1,7 +1,7 @@
 //! Finds the functions that something may enter without naming them. Their old entries must go on working.
 
 use super::Grouper;
-use crate::sorted::starting_in;
+use crate::base::sorted::starting_in;
 
 /// How far an entry in a table of distances may lie after the table's base, and before it.
 const AFTER_BASE: u64 = 64 << 10;

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use clap::{ArgAction, Args, Parser, ValueEnum};
+use clap::{ArgAction, Parser, ValueEnum};
+
+use super::Passes;
 
 /// What to do to an image. Build it with [`clap::Parser::try_parse_from`].
 #[derive(Clone, Debug, Parser)]
@@ -113,34 +115,6 @@ impl Options {
     pub(crate) fn reclaims(&self) -> bool {
         self.use_old_text.unwrap_or(self.is_gathered) && !self.hugify && self.instrument.is_none()
     }
-}
-
-/// Each is on with a profile, and off in a shuffle, unless it is set.
-#[derive(Clone, Debug, Args)]
-pub(crate) struct Passes {
-    /// Copy small leaf functions into hot calls
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    pub inline_small_functions: Option<bool>,
-
-    /// Make hot calls through the GOT, and not through the PLT
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    pub plt: Option<bool>,
-
-    /// Replace hot jumps with copies of the short blocks that they lead to
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    pub tail_duplication: Option<bool>,
-
-    /// Make a branch to a tail call go straight to the callee
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    pub simplify_conditional_tail_calls: Option<bool>,
-
-    /// Pad before hot loops, so that they cross fewer cache lines
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    pub align_blocks: Option<bool>,
-
-    /// Keep the no-ops inside blocks
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    pub keep_nops: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -1,10 +1,11 @@
 //! The one map between old and new addresses. Unwind tables, symbols and debug information derive from it.
 
-mod whole;
+mod lookup;
+mod unwind;
 
 use std::ops::Range;
 
-pub use whole::{AddressMap, Piece, Role, merge};
+pub use lookup::{AddressMap, Piece, Role};
 
 use crate::layout::{Body, Content, Part};
 

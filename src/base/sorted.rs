@@ -14,6 +14,18 @@ pub fn overlapping<'a, T>(items: &'a [T], range: &Range<u64>, extent: impl Fn(&T
     &rest[..rest.iter().take_while(|item| extent(item).start < range.end).count()]
 }
 
+/// Sorts ranges, and joins those that touch.
+pub fn merge<T: Ord + Copy>(ranges: &mut Vec<Range<T>>) {
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.dedup_by(|next, kept| {
+        let joins = next.start <= kept.end;
+        if joins {
+            kept.end = kept.end.max(next.end);
+        }
+        joins
+    });
+}
+
 /// Sorted addresses, with a table that narrows a search to a few of them.
 #[derive(Default)]
 pub struct Starts {

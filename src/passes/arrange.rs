@@ -2,17 +2,11 @@
 
 use std::ops::Range;
 
-use super::order::{self, Node};
-use super::random;
-use crate::lift::{BlockId, Graph, Liveness};
+use crate::base::random;
+use crate::ir::{Arrangement, BlockId, Graph, Liveness};
+use crate::order::{self, Node};
 use crate::program::Program;
 use crate::{BlockOrder, Options};
-
-/// The blocks of each part, in order. The hot part starts with the main entry.
-pub struct Arrangement {
-    pub hot: Vec<BlockId>,
-    pub cold: Vec<BlockId>,
-}
 
 /// Runs of blocks that stay together.
 struct Chains<'g> {
@@ -23,42 +17,40 @@ struct Chains<'g> {
     chain_of: Vec<Option<usize>>,
 }
 
-impl Arrangement {
-    pub fn by_profile(program: &Program, graph: &Graph, options: &Options) -> Arrangement {
-        let chains = Chains::new(graph);
-        let mut is_cold: Vec<bool> =
-            (0..chains.len()).map(|chain| options.split_functions && chains.count(chain) == 0).collect();
-        if !options.split_eh {
-            graph.pads.iter().filter_map(|&(_, pad)| chains.of(pad)).for_each(|chain| is_cold[chain] = false);
-        }
-        let (mut hot, cold) = chains.split(program, is_cold);
-        if options.reorder_blocks == BlockOrder::ExtTsp {
-            hot = chains.ext_tsp(&hot);
-        }
-        chains.arrange(&hot, &cold)
+pub fn by_profile(program: &Program, graph: &Graph, options: &Options) -> Arrangement {
+    let chains = Chains::new(graph);
+    let mut is_cold: Vec<bool> =
+        (0..chains.len()).map(|chain| options.split_functions && chains.count(chain) == 0).collect();
+    if !options.split_eh {
+        graph.pads.iter().filter_map(|&(_, pad)| chains.of(pad)).for_each(|chain| is_cold[chain] = false);
     }
+    let (mut hot, cold) = chains.split(program, is_cold);
+    if options.reorder_blocks == BlockOrder::ExtTsp {
+        hot = chains.ext_tsp(&hot);
+    }
+    chains.arrange(&hot, &cold)
+}
 
-    /// One part, in the order of a key for each block, from the main entry on and around.
-    pub fn sorted(graph: &Graph, keys: &[impl Ord + Copy]) -> Arrangement {
-        let chains = Chains::new(graph);
-        let key = |chain: usize| keys[chains.chains[chain].start as usize];
-        let mut order: Vec<usize> = (0..chains.len()).collect();
-        order.sort_by_key(|&chain| (key(chain) < key(0), key(chain)));
-        chains.arrange(&order, &[])
-    }
+/// One part, in the order of a key for each block, from the main entry on and around.
+pub fn sorted(graph: &Graph, keys: &[impl Ord + Copy]) -> Arrangement {
+    let chains = Chains::new(graph);
+    let key = |chain: usize| keys[chains.chains[chain].start as usize];
+    let mut order: Vec<usize> = (0..chains.len()).collect();
+    order.sort_by_key(|&chain| (key(chain) < key(0), key(chain)));
+    chains.arrange(&order, &[])
+}
 
-    pub fn shuffled(program: &Program, graph: &Graph, seed: u64) -> Arrangement {
-        let chains = Chains::new(graph);
-        let draw = |chain: usize, purpose| {
-            random(seed, graph.blocks[chains.chains[chain].start as usize].code_address(), purpose)
-        };
-        let cold_share = draw(0, 0) % 4;
-        let (mut hot, mut cold) =
-            chains.split(program, (0..chains.len()).map(|chain| draw(chain, 1) % 4 < cold_share).collect());
-        hot[1..].sort_by_cached_key(|&chain| draw(chain, 2));
-        cold.sort_by_cached_key(|&chain| draw(chain, 2));
-        chains.arrange(&hot, &cold)
-    }
+pub fn shuffled(program: &Program, graph: &Graph, seed: u64) -> Arrangement {
+    let chains = Chains::new(graph);
+    let draw = |chain: usize, purpose| {
+        random(seed, graph.blocks[chains.chains[chain].start as usize].code_address(), purpose)
+    };
+    let cold_share = draw(0, 0) % 4;
+    let (mut hot, mut cold) =
+        chains.split(program, (0..chains.len()).map(|chain| draw(chain, 1) % 4 < cold_share).collect());
+    hot[1..].sort_by_cached_key(|&chain| draw(chain, 2));
+    cold.sort_by_cached_key(|&chain| draw(chain, 2));
+    chains.arrange(&hot, &cold)
 }
 
 impl<'g> Chains<'g> {

@@ -3,6 +3,8 @@
 //! Every new byte is covered by a section, because GNU `strip` rebuilds a file from its sections.
 
 mod headers;
+mod new_id;
+mod symtab;
 
 use std::borrow::Cow;
 
@@ -10,19 +12,11 @@ use object::LittleEndian as LE;
 use object::elf;
 use object::pod::bytes_of_slice;
 
-use super::plan::Hole;
-use super::symtab::{self, SectionMap, Symtab};
-use super::{Access, Image, Plan, Section, Segment, Symbol, SymbolEdits, build_id};
-use crate::{BuildId, HostOptions};
+pub use symtab::{NewSymbol, SymbolEdits};
 
-/// A section that is not loaded. It takes the place of the input's section of that name, if there is one.
-pub struct NewSection {
-    pub name: Vec<u8>,
-    pub kind: elf::SectionType,
-    pub flags: elf::SectionFlags,
-    pub alignment: u64,
-    pub bytes: Vec<u8>,
-}
+use crate::elf::{Access, Hole, Image, NewSection, Plan, Section, Segment, Symbol, build_id};
+use crate::{BuildId, HostOptions};
+use symtab::{SectionMap, Symtab};
 
 /// A section of the output.
 struct Placed<'a> {
@@ -277,7 +271,7 @@ impl<'a> Writer<'a> {
         if let Some(len) = digest_len {
             let note = self.sections().find(|placed| *placed.name == *b".note.gnu.build-id");
             let offset = note.expect("an ID has a note").header.offset as usize + build_id::HEADER_SIZE;
-            let id = build_id::digest(&self.file, len);
+            let id = new_id::digest(&self.file, len);
             self.file[offset..][..len].copy_from_slice(&id);
         }
         self.file
@@ -326,7 +320,7 @@ impl<'a> Writer<'a> {
             Some(BuildId::Digest(len)) => (vec![0; *len], Some(*len)),
             Some(BuildId::Fixed(id)) => (id.clone(), None),
         };
-        self.patch(section.address, &build_id::note(&id));
+        self.patch(section.address, &new_id::note(&id));
         digest_len
     }
 

@@ -1,4 +1,4 @@
-//! Derives the note from the layout.
+//! Derives BOLT's address translation note from the layout.
 //!
 //! Every block of the input has exactly one entry, with BOLT's index and hash for it. Code that hotlink adds
 //! has none: BOLT gives such code a second entry for block 0, and the profiles made from that are corrupt. The
@@ -9,17 +9,16 @@ use std::ops::Range;
 use object::elf;
 use rayon::prelude::*;
 
-use super::note::{self, Entry, Kind, Note, Part, SECTION};
-use super::offset_of;
 use crate::arch::Flow;
 use crate::elf::NewSection;
-use crate::emit::Span;
-use crate::layout::{self, Body, Layout};
+use crate::layout::{self, Body, Layout, Span};
 use crate::lift::lift;
+use crate::profile::bat::note::{self, Entry, Kind, Note, Part, SECTION};
+use crate::profile::bat::offset_of;
 use crate::profile::sketch::Sketch;
 use crate::program::{Function, Program};
 
-pub fn section(program: &Program, layout: &Layout) -> NewSection {
+pub(super) fn section(program: &Program, layout: &Layout) -> NewSection {
     let mut functions: Vec<_> = layout.bodies.par_iter().filter_map(|body| describe(program, body)).collect();
     functions.sort_by_key(|(function, _)| function.hot_part.address);
     let mut note = Note::default();

@@ -7,7 +7,7 @@
 
 use std::cmp::Reverse;
 
-use super::chains::{Arrangement, Chains, Merge, Objective};
+use super::chains::{Chains, Merge, Objective, Splicing};
 use super::{Edge, Node, densest_first, distinct, normalized};
 
 const ENTRY: u32 = 0;
@@ -124,7 +124,7 @@ impl Objective for Score {
         let (a, b) = if first.nodes[0] < second.nodes[0] { (a, b) } else { (b, a) };
         let mut search = Search { score: self, chains, edges, best: None };
         for (host, guest) in [(a, b), (b, a)] {
-            search.try_merge(host, guest, chains.chain(host).nodes.len(), Arrangement::HeadGuestTail);
+            search.try_merge(host, guest, chains.chain(host).nodes.len(), Splicing::HeadGuestTail);
         }
         for (host, guest) in [(a, b), (b, a)] {
             search.try_cuts(host, guest);
@@ -192,9 +192,9 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn try_cuts(&mut self, host: u32, guest: u32) {
-        use Arrangement::{GuestTailHead, HeadGuestTail, TailHeadGuest};
+        use Splicing::{GuestTailHead, HeadGuestTail, TailHeadGuest};
         let Search { score, chains, edges, .. } = *self;
-        let mut try_cut = |cut: u32, arrangements: &[Arrangement]| {
+        let mut try_cut = |cut: u32, arrangements: &[Splicing]| {
             let next = chains.chain(host).nodes.get(cut as usize);
             if cut > 0 && next.is_some_and(|&next| !score.blocks[next as usize].glued_to_previous) {
                 for &arrangement in arrangements {
@@ -215,11 +215,11 @@ impl Search<'_> {
         }
     }
 
-    fn try_merge(&mut self, host: u32, guest: u32, cut: usize, arrangement: Arrangement) {
+    fn try_merge(&mut self, host: u32, guest: u32, cut: usize, arrangement: Splicing) {
         let Search { score, chains, .. } = *self;
         let (hosts, guests) = (chains.chain(host), chains.chain(guest));
-        if hosts.nodes[0] == ENTRY && arrangement != Arrangement::HeadGuestTail
-            || guests.nodes[0] == ENTRY && arrangement != Arrangement::GuestTailHead
+        if hosts.nodes[0] == ENTRY && arrangement != Splicing::HeadGuestTail
+            || guests.nodes[0] == ENTRY && arrangement != Splicing::GuestTailHead
         {
             return;
         }
@@ -227,9 +227,9 @@ impl Search<'_> {
         let head_size = after_cut.map_or(hosts.size, |&node| chains.place(node).offset);
         let tail_size = hosts.size - head_size;
         let (head_start, tail_start, guest_start) = match arrangement {
-            Arrangement::HeadGuestTail => (0, head_size + guests.size, head_size),
-            Arrangement::GuestTailHead => (guests.size + tail_size, guests.size, 0),
-            Arrangement::TailHeadGuest => (tail_size, 0, hosts.size),
+            Splicing::HeadGuestTail => (0, head_size + guests.size, head_size),
+            Splicing::GuestTailHead => (guests.size + tail_size, guests.size, 0),
+            Splicing::TailHeadGuest => (tail_size, 0, hosts.size),
         };
         let new_address = |node| match chains.place(node) {
             place if place.chain == guest => guest_start + place.offset,
@@ -242,7 +242,7 @@ impl Search<'_> {
         let mut gain: f64 =
             self.edges.iter().map(edge).map(|edge| score.earned(chains, edge, new_address)).sum();
         if let Some(block) = after_cut.map(|&node| &score.blocks[node as usize]) {
-            let inserts = arrangement == Arrangement::HeadGuestTail;
+            let inserts = arrangement == Splicing::HeadGuestTail;
             if gain + if inserts { -block.fall_through } else { block.rotation_ceiling } <= to_beat {
                 return;
             }

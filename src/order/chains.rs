@@ -32,11 +32,11 @@ pub struct Merge {
     pub host: u32,
     pub guest: u32,
     pub cut: usize,
-    pub arrangement: Arrangement,
+    pub arrangement: Splicing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arrangement {
+pub enum Splicing {
     HeadGuestTail,
     GuestTailHead,
     TailHeadGuest,
@@ -196,9 +196,9 @@ impl<'a> Chains<'a> {
         let (host, guest) = (self.chain(merge.host), self.chain(merge.guest));
         let (head, tail) = host.nodes.split_at(merge.cut);
         let nodes = match merge.arrangement {
-            Arrangement::HeadGuestTail => [head, &guest.nodes, tail].concat(),
-            Arrangement::GuestTailHead => [&guest.nodes, tail, head].concat(),
-            Arrangement::TailHeadGuest => [tail, head, &guest.nodes].concat(),
+            Splicing::HeadGuestTail => [head, &guest.nodes, tail].concat(),
+            Splicing::GuestTailHead => [&guest.nodes, tail, head].concat(),
+            Splicing::TailHeadGuest => [tail, head, &guest.nodes].concat(),
         };
         // The chain with more links keeps its number, so that fewer neighbours have to be told.
         let (kept, gone) = if host.links.len() >= guest.links.len() {

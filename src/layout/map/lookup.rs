@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use crate::base::sorted::{self, merge};
 use crate::layout::{Body, Layout};
 use crate::program::Program;
-use crate::sorted;
 
 pub struct AddressMap<'a> {
     program: &'a Program<'a>,
@@ -175,8 +175,7 @@ impl<'a> AddressMap<'a> {
 
     /// What a pointer that held `address` holds now.
     pub fn pointer(&self, address: u64) -> u64 {
-        let entry = self.program.entry_at(address).filter(|entry| !entry.keeps_address);
-        entry.map_or(address, |entry| self.layout.addresses.entry(entry.id))
+        self.layout.entry_pointer(self.program, address)
     }
 
     /// The output's ranges for some of the input's, merged and in order.
@@ -190,16 +189,4 @@ impl<'a> AddressMap<'a> {
         merge(&mut cover);
         cover
     }
-}
-
-/// Sorts ranges, and joins those that touch.
-pub fn merge<T: Ord + Copy>(ranges: &mut Vec<Range<T>>) {
-    ranges.sort_unstable_by_key(|range| range.start);
-    ranges.dedup_by(|next, kept| {
-        let joins = next.start <= kept.end;
-        if joins {
-            kept.end = kept.end.max(next.end);
-        }
-        joins
-    });
 }

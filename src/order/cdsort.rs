@@ -1,7 +1,7 @@
 //! Function order by cache-directed sort, the objective that LLVM uses: calls should be short, and dense
 //! code should share pages with dense code, so that a small TLB holds what runs most.
 
-use super::chains::{Arrangement, Chains, Merge, Objective};
+use super::chains::{Chains, Merge, Objective, Splicing};
 use super::{Edge, Node, densest_first, normalized};
 
 const MOST_FUNCTIONS_IN_CHAIN: usize = 128;
@@ -67,7 +67,7 @@ impl Objective for Locality {
                 host,
                 guest,
                 cut: chains.chain(host).nodes.len(),
-                arrangement: Arrangement::HeadGuestTail,
+                arrangement: Splicing::HeadGuestTail,
             }
         };
         let (a, b) = if one.nodes[0] < other.nodes[0] { (a, b) } else { (b, a) };

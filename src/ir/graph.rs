@@ -121,6 +121,12 @@ pub struct CallCount {
     pub count: u64,
 }
 
+/// The blocks of each part, in order. The hot part starts with the main entry.
+pub struct Arrangement {
+    pub hot: Vec<BlockId>,
+    pub cold: Vec<BlockId>,
+}
+
 impl Block {
     pub fn new(range: Range<u64>, steps: Steps, exit: Exit) -> Block {
         let source = Source::Own;

@@ -6,7 +6,7 @@ use object::pod::{bytes_of, bytes_of_slice};
 use object::{U32, U64};
 
 use super::{Placed, Writer};
-use crate::elf::plan::PROGRAM_HEADER_SIZE;
+use crate::elf::PROGRAM_HEADER_SIZE;
 use crate::elf::{Section, Segment};
 
 impl Writer<'_> {

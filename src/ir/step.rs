@@ -39,7 +39,7 @@ pub struct Inserted {
 #[derive(Clone, Copy, Debug)]
 pub enum NewCode {
     Literal(&'static [u8]),
-    Micro(Micro, Option<Place>),
+    Micro(Micro, Option<RuntimeSymbol>),
     /// Code that the runtime assembled.
     Snippet {
         index: u8,
@@ -54,7 +54,7 @@ pub enum NewCode {
 
 /// An address that the runtime provides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum RuntimeSymbol {
     /// One of the function's own.
     Counter(u32),
     Slab,

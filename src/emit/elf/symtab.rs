@@ -7,7 +7,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, Sym64};
 use object::{U16, U32, U64};
 
-use super::{Symbol, SymbolTable};
+use crate::elf::{Symbol, SymbolTable};
 
 /// A local symbol that the output gains.
 pub struct NewSymbol {

@@ -1,0 +1,39 @@
+//! Makes every function that is understood count its own branches.
+
+use std::path::Path;
+
+use super::{Moves, each};
+use crate::base::Stopwatch;
+use crate::ir::Graph;
+use crate::layout::{self, Body};
+use crate::passes::{self, arrange};
+use crate::program::Program;
+use crate::report::Account;
+use crate::runtime::Runtime;
+use crate::{Options, Result};
+
+pub fn instrument<'a>(
+    program: &Program<'a>,
+    options: &'a Options,
+    folder: &'a Path,
+    clock: &mut Stopwatch,
+) -> Result<Moves<'a>> {
+    let runtime = Runtime::new(program, folder, options)?;
+    let build = |mut graph: Graph| {
+        let (ledger, order) = passes::instrument(program, &runtime, &mut graph)?;
+        let (id, arrangement) = (graph.function, arrange::sorted(&graph, &order));
+        let most_padding = options.align_functions_max_bytes;
+        Ok((Body { most_padding, ..layout::lower(program, graph, &arrangement)? }, (id, ledger)))
+    };
+    let (functions, left) =
+        clock.stage("lift and arrange blocks", || each::function(program, options, |_| true, build));
+    let (mut bodies, ledgers): (Vec<Body>, Vec<_>) = functions.into_iter().unzip();
+    let mut next = 0;
+    for (body, (_, ledger)) in bodies.iter_mut().zip(&ledgers) {
+        body.first_counter = next;
+        next += ledger.counters;
+    }
+    let (startup, counters) = runtime.finish(ledgers);
+    let account = Account { left, profile: None };
+    Ok(Moves { bodies, startup: Some(startup), counters: Some(counters), account, warnings: Vec::new() })
+}

@@ -1,0 +1,33 @@
+//! Moves every function that is understood, in random order and with random block order. It is for testing.
+
+use super::{Moves, each};
+use crate::base::Stopwatch;
+use crate::ir::Graph;
+use crate::layout::{self, Body};
+use crate::passes::{Optimizer, Price, arrange};
+use crate::program::Program;
+use crate::report::Account;
+use crate::{Options, Result};
+
+pub fn shuffle<'a>(
+    program: &Program,
+    options: &Options,
+    seed: u64,
+    debug: &(dyn Fn(u64) -> bool + Sync),
+    clock: &mut Stopwatch,
+) -> Result<Moves<'a>> {
+    let load = |id| Some((each::lift_unless_skipped(program, options, id).ok()?, 0));
+    let optimizer = Optimizer::new(program, options, debug, Price::FREE, &load);
+    let build = |mut graph: Graph| {
+        optimizer.before_layout(&mut graph);
+        let mut arrangement = arrange::shuffled(program, &graph, seed);
+        optimizer.after_layout(&mut graph, &mut arrangement);
+        let most_padding = options.align_functions_max_bytes;
+        Ok(Body { most_padding, ..layout::lower(program, graph, &arrangement)? })
+    };
+    let (bodies, left) =
+        clock.stage("lift and arrange blocks", || each::function(program, options, |_| true, build));
+    let bodies = clock.stage("order functions", || layout::shuffle_functions(program, bodies, seed));
+    let account = Account { left, profile: None };
+    Moves { bodies, account, ..Moves::default() }.with_huge_pages(program, options)
+}
