@@ -1,90 +1,81 @@
 //! `hotlink bisect`: finds the functions whose rewrite makes a test fail.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::process::CommandExt;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::sync::mpsc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use regex::bytes::{Regex, RegexBuilder};
-use rustix::process::{Pid, Signal, kill_process_group};
+use anyhow::{Result, ensure};
+use regex::bytes::RegexBuilder;
 
+use super::trial::{Stage, Trial, time_limit_after};
 use super::{files, rewrite};
 use crate::Options;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// An executable or shared object, linked with -Wl,-q
+    /// An executable or shared object
     file: PathBuf,
 
-    /// Where the test expects the file to try [default: a temporary name beside FILE]
+    /// Where the test expects the file to try [default: a temporary path]
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
+
+    /// Let the test see the file to try at FILE's own path. FILE is not changed
+    #[arg(long, conflicts_with = "output")]
+    in_place: bool,
 
     #[command(flatten)]
     options: Options,
 
-    /// A command that fails for a bad file. The file to try stands in for {} and for FILE; with neither
-    /// and no --output, it is the last argument
+    /// A command that fails for a bad file. The file to try stands in for {} and for FILE; with neither,
+    /// and without --output and --in-place, it is the last argument
     #[arg(last = true, required = true)]
     test: Vec<OsString>,
 }
 
-struct Bisection<'a> {
-    arguments: &'a Arguments,
-    image: &'a [u8],
-    candidate: &'a Path,
-    /// A wrong rewrite often hangs.
-    time_limit: Duration,
-}
-
-pub fn run(arguments: &Arguments) -> Result<()> {
-    let file = &arguments.file;
+pub fn run(Arguments { file, output, in_place, options, test }: &Arguments) -> Result<()> {
     let image = files::map(file)?;
-    // Beside the original, libraries are still found through $ORIGIN.
-    let temporary =
-        tempfile::Builder::new().prefix(".bisect").tempfile_in(files::folder_of(file))?.into_temp_path();
-    let candidate = std::path::absolute(arguments.output.as_deref().unwrap_or(&temporary))?;
+    let stage = match output {
+        Some(output) => Stage::at(file, output)?,
+        None if *in_place => Stage::in_place(file)?,
+        None => Stage::aside(file)?,
+    };
     ensure!(
-        candidate.canonicalize().ok() != file.canonicalize().ok(),
-        "--output would overwrite FILE; pass a copy as FILE"
+        !output.as_deref().is_some_and(|output| stage.is_original(output)),
+        "--output would overwrite FILE; use --in-place"
     );
-    let mut bisection =
-        Bisection { arguments, image: &image, candidate: &candidate, time_limit: Duration::MAX };
+    let trial = Trial::new(&stage, test);
+    let trial = if output.is_some() || *in_place { trial } else { trial.naming_the_file() };
 
-    let start = Instant::now();
+    let first = trial.run(&image, Duration::MAX)?;
+    let (name, last_words) = (file.display(), first.last_words());
     ensure!(
-        bisection.passes(&image)?,
-        "the test fails for {} as it is, so there is nothing to find",
-        file.display()
+        first.has_succeeded(),
+        "the test fails for {name} as it is, so there is nothing to find{last_words}"
     );
-    bisection.time_limit = start.elapsed() * 20 + Duration::from_secs(5);
+    let time_limit = time_limit_after(first.cost.elapsed_seconds);
+    let passes = |image: &[u8]| Ok(trial.run(image, time_limit)?.has_succeeded());
 
-    let (rewritten, report) = rewrite::with_report(file, &image, &arguments.options)?;
-    ensure!(
-        !bisection.passes(&rewritten.image)?,
-        "the test passes after the rewrite, so there is nothing to find"
-    );
-    let moved = report["moved"].as_array().into_iter().flatten();
-    let mut suspects: Vec<_> = moved.filter_map(|function| function["name"].as_str()).collect();
-    suspects.sort_unstable();
-    suspects.dedup();
-
-    let culprits = bisection.find_culprits(suspects)?;
+    let culprits = Bisection { file, image: &image, options, passes: &passes }.find_culprits()?;
     eprintln!("The test passes when hotlink leaves {} alone:", culprits.join(" and "));
-    println!("--hotlink-skip={}", shlex::try_quote(&exactly(&culprits))?);
+    println!("--hotlink-skip={}", skip_argument(&culprits)?);
     Ok(())
 }
 
+pub struct Bisection<'a> {
+    pub file: &'a Path,
+    pub image: &'a [u8],
+    pub options: &'a Options,
+    pub passes: &'a dyn Fn(&[u8]) -> Result<bool>,
+}
+
 impl Bisection<'_> {
-    fn find_culprits<'n>(&self, mut suspects: Vec<&'n str>) -> Result<Vec<&'n str>> {
+    /// The names of the functions that must stay where they are for the test to pass.
+    pub fn find_culprits(&self) -> Result<Vec<String>> {
+        let mut suspects = self.suspects()?;
         ensure!(
             self.passes_skipping(&suspects)?,
-            "the test fails even when no function moves; please report it"
+            "the test fails even when no function moves; does the program check its own file?"
         );
         let mut culprits = Vec::new();
         loop {
@@ -104,57 +95,33 @@ impl Bisection<'_> {
         }
     }
 
-    fn passes_skipping(&self, names: &[&str]) -> Result<bool> {
-        let mut options = Options { require: None, report: None, ..self.arguments.options.clone() };
-        options.skip.push(matcher(names)?);
-        self.passes(&rewrite::in_memory(&self.arguments.file, self.image, &options)?.image)
+    fn suspects(&self) -> Result<Vec<String>> {
+        let (rewritten, report) = rewrite::with_report(self.file, self.image, self.options)?;
+        ensure!(
+            !(self.passes)(&rewritten.image)?,
+            "the test passes after the rewrite, so there is nothing to find"
+        );
+        let moved = report["moved"].as_array().into_iter().flatten();
+        let mut names: Vec<_> =
+            moved.filter_map(|function| function["name"].as_str()).map(String::from).collect();
+        names.sort_unstable();
+        names.dedup();
+        Ok(names)
     }
 
-    fn passes(&self, image: &[u8]) -> Result<bool> {
-        files::replace(self.candidate, image, files::EXECUTABLE)?;
-        let words = self.test_words();
-        let mut test = Command::new(&words[0]);
-        test.args(&words[1..])
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .process_group(0);
-        let mut child = test.spawn().with_context(|| format!("cannot run {}", words[0].display()))?;
-        let group = Pid::from_child(&child);
-        let (sender, ended) = mpsc::channel();
-        thread::spawn(move || sender.send(child.wait()));
-        if let Ok(status) = ended.recv_timeout(self.time_limit) {
-            return Ok(status?.success());
-        }
-        // It may have ended in this very moment.
-        let _ = kill_process_group(group, Signal::KILL);
-        Ok(false)
-    }
-
-    fn test_words(&self) -> Vec<OsString> {
-        let Arguments { file, test, output, .. } = self.arguments;
-        let candidate = self.candidate.as_os_str();
-        let placeholder = Regex::new(r"\{\}").expect("a valid pattern");
-        let substitute = |word: &OsString| match Path::new(word).canonicalize() {
-            Ok(path) if file.canonicalize().is_ok_and(|file| file == path) => candidate.into(),
-            _ => {
-                let replacement = regex::bytes::NoExpand(candidate.as_bytes());
-                OsString::from_vec(placeholder.replace_all(word.as_bytes(), replacement).into())
-            }
-        };
-        let mut words: Vec<_> = test.iter().map(substitute).collect();
-        if words == *test && output.is_none() {
-            words.push(OsStr::to_owned(candidate));
-        }
-        words
+    fn passes_skipping(&self, names: &[String]) -> Result<bool> {
+        let mut options = Options { require: None, report: None, ..self.options.clone() };
+        // The default limit is too small for all the names of a large program.
+        options.skip.push(RegexBuilder::new(&exactly(names)).size_limit(usize::MAX).build()?);
+        (self.passes)(&rewrite::in_memory(self.file, self.image, &options)?.image)
     }
 }
 
-fn exactly(names: &[&str]) -> String {
+/// The value of `skip` that leaves these functions alone, quoted for a shell.
+pub fn skip_argument(names: &[String]) -> Result<String> {
+    Ok(shlex::try_quote(&exactly(names))?.into())
+}
+
+fn exactly(names: &[String]) -> String {
     format!("^({})$", names.iter().map(|name| regex::escape(name)).collect::<Vec<_>>().join("|"))
-}
-
-fn matcher(names: &[&str]) -> Result<Regex> {
-    // The default limit is too small for all the names of a large program.
-    Ok(RegexBuilder::new(&exactly(names)).size_limit(usize::MAX).build()?)
 }

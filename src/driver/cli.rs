@@ -6,7 +6,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{BuiltInLld, bisect, bolt, linker_dir, manual, profile, rewrite, verify};
+use super::link::BuiltInLld;
+use super::{bisect, bolt, compare, linker_dir, manual, profile, rewrite, tune, verify};
 use crate::capi::arguments::PREFIX;
 
 const ON_A_LINK_LINE: &str = r#"On a link line, and in HOTLINK_FLAGS, each option --NAME of `hotlink rewrite` is --hotlink-NAME:
@@ -27,9 +28,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Make a program or library faster: train, optimize, verify and measure
+    Tune(Box<tune::Arguments>),
+    /// Measure whether B is faster than A, and check that it does the same
+    Compare(compare::Arguments),
     /// Print a folder in which hotlink is ld, ld.bfd, ld.lld, ld.mold and BOLT's tools
     LinkerDir,
-    /// Optimize or instrument a file that was linked with -q
+    /// Optimize or instrument a file that is already linked
     Rewrite(Box<rewrite::Arguments>),
     /// Merge, convert and look at profiles
     #[command(subcommand)]
@@ -48,12 +53,14 @@ enum Command {
     Manual(manual::Arguments),
 }
 
-pub fn run(arguments: Vec<OsString>, built_in: Option<BuiltInLld>) -> Result<ExitCode> {
+pub fn run(arguments: Vec<OsString>, built_in: Option<BuiltInLld>, release_memory: fn()) -> Result<ExitCode> {
     let lld = built_in.map(|lld| format!(" (with lld {} built in)", lld.version)).unwrap_or_default();
     let command = Cli::command().version(format!("{}{lld}", env!("CARGO_PKG_VERSION")));
     let matches =
         command.clone().get_matches_from(["hotlink".into()].into_iter().chain(unprefixed(arguments)));
     match Cli::from_arg_matches(&matches)?.command {
+        Command::Tune(arguments) => tune::run(&arguments, release_memory)?,
+        Command::Compare(arguments) => compare::run(&arguments)?,
         Command::LinkerDir => println!("{}", linker_dir::find()?.display()),
         Command::Bisect(arguments) => bisect::run(&arguments)?,
         Command::Bolt { words } => bolt::llvm_bolt(&words)?,
