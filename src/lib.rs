@@ -73,7 +73,9 @@ pub(crate) fn rewrite_in_memory(image: &[u8], options: &Options) -> Result<Outpu
 }
 
 fn on_own_threads<T: Send>(options: &Options, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0)).build();
+    // Far more threads than cores only take turns, and starting them all can take minutes.
+    let most = 4 * std::thread::available_parallelism().map_or(1, usize::from);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0).min(most)).build();
     pool.map_err(|error| Error::Internal(error.to_string()))?.install(work)
 }
 
@@ -88,15 +90,12 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let (profiles, program) = (profiles?, program?);
     let dependencies = profiles.dependencies.clone();
     let debug = clock.stage("read debug info", || DebugInfo::read(&image, &options.host));
-    let describes = |address| debug.describes(address);
 
     let Moves { mut bodies, startup, counters, account, warnings } =
         match (options.shuffle, &options.instrument) {
-            (Some(seed), _) => pipeline::shuffle(&program, options, seed, &describes, &mut clock)?,
+            (Some(seed), _) => pipeline::shuffle(&program, options, seed, &mut clock)?,
             (_, Some(folder)) => pipeline::instrument(&program, options, folder, &mut clock)?,
-            _ if !options.profile.is_empty() => {
-                pipeline::optimize(&program, options, profiles, &describes, &mut clock)?
-            }
+            _ if !options.profile.is_empty() => pipeline::optimize(&program, options, profiles, &mut clock)?,
             _ if options.require.is_some() => {
                 return Err(Error::Options(
                     "require: there is no profile; name one with the option profile".into(),

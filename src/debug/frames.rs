@@ -54,7 +54,7 @@ pub fn update(program: &Program, layout: &Layout, warnings: &mut Vec<String>) ->
         let (first, format) = &extents[0];
         let new = body.parts().flat_map(|part| {
             let mut cfi = old.encoder(part.address);
-            part.describe_frames(facts, &old.rows, &mut cfi);
+            part.describe_frames_by_origin(facts, body, &old.rows, &mut cfi);
             record(&fdes[0], *format, part.range(), &cfi.bytes)
         });
         Ok([(first.start..first.start, new.collect())].into_iter().chain(removed).collect::<Vec<_>>())

@@ -100,7 +100,7 @@ impl<'a> DebugInfo<'a> {
     }
 
     /// Whether a debugger will know the code at `address`.
-    pub fn describes(&self, address: u64) -> bool {
+    fn describes(&self, address: u64) -> bool {
         !crate::base::sorted::overlapping(&self.described, &(address..address + 1), |range| range).is_empty()
     }
 

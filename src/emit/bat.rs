@@ -95,18 +95,23 @@ struct Marks<'a> {
 impl Marks<'_> {
     fn add_part(&mut self, part: &layout::Part) {
         let mut expected = None;
-        for span in part.spans().filter(|span| !span.old.is_empty()) {
-            if expected != Some((span.old.start, span.new.start)) {
-                self.add_start(span.old.start, span.new.start);
+        for span in part.spans().filter(Span::is_principal) {
+            if expected != Some((span.origin.range().start, span.new.start)) {
+                self.add_start(span.origin.range().start, span.new.start);
             }
-            expected = Some((span.old.end, span.new.start + (span.old.end - span.old.start)));
+            expected = Some((
+                span.origin.range().end,
+                span.new.start + (span.origin.range().end - span.origin.range().start),
+            ));
             self.add_instructions(&span);
         }
     }
 
     fn add_instructions(&mut self, span: &Span) {
-        let Some(first) = self.sketch.insn_at(span.old.start) else { return };
-        for insn in self.sketch.insns[first..].iter().take_while(|insn| insn.address < span.old.end) {
+        let Some(first) = self.sketch.insn_at(span.origin.range().start) else { return };
+        for insn in
+            self.sketch.insns[first..].iter().take_while(|insn| insn.address < span.origin.range().end)
+        {
             let new = span.project(&insn.range()).start;
             self.add_block(insn.address, new);
             if !matches!(insn.flow, Flow::Next | Flow::Nop | Flow::Mark | Flow::Trap) {

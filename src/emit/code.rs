@@ -90,7 +90,7 @@ fn encode(
         bytes.resize(gap.end, 0);
         program.arch.facts().fill_with_nops(&mut bytes[gap]);
         match item.content {
-            Content::Copy => bytes.extend_from_slice(program.image.bytes_in(item.origin_range())),
+            Content::Copy => bytes.extend_from_slice(program.image.bytes_in(item.origin.range())),
             Content::Snippet(index) => {
                 bytes.extend_from_slice(&layout.addresses.snippets[usize::from(index)])
             }
@@ -104,7 +104,7 @@ fn encode(
         if bytes.len() != (item.offset + item.size) as usize {
             return Err(Error::Internal(format!(
                 "the instruction from {:#x} does not fit its place",
-                item.origin
+                item.origin.range().start
             )));
         }
     }

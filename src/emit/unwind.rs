@@ -85,13 +85,11 @@ fn call_sites(handlers: &Handlers, body: &Body, parts: &[&Part]) -> Vec<CallSite
             PartKind::Cold => &body.pads[1],
             PartKind::Stub => &[],
         };
-        for span in part.spans() {
+        for span in part.spans().map(|span| span.outermost(body)) {
             // The unwinder looks a call up by its last byte.
-            let origins = if span.is_copy || span.old.is_empty() {
-                span.origins()
-            } else {
-                span.old.end - 1..span.old.end
-            };
+            let old = span.origin.range();
+            let end = old.end.max(old.start + 1);
+            let origins = if span.is_copy { old } else { end - 1..end };
             for site in handlers.overlapping(origins) {
                 // Only new code, which throws nothing, can have an origin whose pad this part lacks.
                 let pad = site

@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use super::{Borrowed, Inserted, Step, Steps};
+use super::{Borrowed, FrameState, InlinedCalls, Inserted, Origin, Step, StepKind, Steps};
 use crate::arch::{Code, Condition, Flow, Insn};
 use crate::program::FunctionId;
 use crate::unwind::Unwind;
@@ -34,18 +34,23 @@ pub struct Graph {
     pub calls: Vec<CallCount>,
     pub borrowed: Vec<Borrowed>,
     pub inserted: Vec<Inserted>,
+    pub inlined: InlinedCalls,
 }
 
 #[derive(Clone, Debug)]
 pub struct Block {
-    /// Its bytes in the input. A block of new code has an empty range, where its state is the input's.
+    /// The function's own bytes that it stands for: those of the call if it is inlined, and none if it is new.
     pub range: Range<u64>,
-    pub source: Source,
+    /// Whether it is a second copy of another block.
+    pub is_duplicate: bool,
     /// Everything but a direct jump or branch at its end, and alignment padding.
     pub steps: Steps,
     /// That jump or branch.
     pub terminator: Option<Insn>,
     pub exit: Exit,
+    /// Those of the jump, branch or trap that the exit may need.
+    pub exit_origin: Origin,
+    pub exit_frame: FrameState,
     pub count: u64,
     /// It starts on a cache line if that takes no more no-ops than this.
     pub most_padding: u8,
@@ -53,15 +58,6 @@ pub struct Block {
     pub is_glued: bool,
     /// Set when it does nothing, and is left out of the output in favour of this block.
     pub replacement: Option<BlockId>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    Own,
-    /// A second copy of one of the function's blocks.
-    Duplicate,
-    /// A copy of the callee's block at this address. Its range is that of the call.
-    Callee(u64),
 }
 
 #[derive(Clone, Debug)]
@@ -128,11 +124,13 @@ pub struct Arrangement {
 }
 
 impl Block {
+    /// Its exit is new code at the end of `range`, in the state of its last step.
     pub fn new(range: Range<u64>, steps: Steps, exit: Exit) -> Block {
-        let source = Source::Own;
         Block {
+            exit_origin: Origin::new_at(range.end),
+            exit_frame: FrameState { depth: 0, ..steps.last().map(|step| step.frame).unwrap_or_default() },
             range,
-            source,
+            is_duplicate: false,
             steps,
             terminator: None,
             exit,
@@ -149,11 +147,6 @@ impl Block {
         let scaled = |count: u64| (u128::from(count) * u128::from(after) / u128::from(before)) as u64;
         self.exit.edges_mut().for_each(|edge| edge.count = scaled(edge.count));
         self.count = after;
-    }
-
-    /// Where the input has code that needs the same registers.
-    pub fn code_address(&self) -> u64 {
-        if let Source::Callee(address) = self.source { address } else { self.range.start }
     }
 }
 
@@ -246,31 +239,57 @@ impl Graph {
         BlockId(self.blocks.len() as u32 - 1)
     }
 
-    pub fn borrow(&mut self, borrowed: Borrowed) -> Step {
+    pub fn borrow(&mut self, borrowed: Borrowed, frame: FrameState) -> Step {
         self.borrowed.push(borrowed);
-        Step::Borrowed(self.borrowed.len() as u32 - 1)
+        Step { kind: StepKind::Borrowed(self.borrowed.len() as u32 - 1), frame }
     }
 
     pub fn insert(&mut self, inserted: Inserted) -> Step {
         self.inserted.push(inserted);
-        Step::Inserted(self.inserted.len() as u32 - 1)
+        let frame = FrameState { depth: inserted.depth, ..self.frame_in_input(inserted.origin) };
+        Step { kind: StepKind::Inserted(self.inserted.len() as u32 - 1), frame }
+    }
+
+    pub fn frame_in_input(&self, address: u64) -> FrameState {
+        let rules =
+            self.unwind.as_ref().and_then(|unwind| Some(unwind.rows.starting_with(address).first()?.state));
+        FrameState { rules: rules.unwrap_or_default(), depth: 0 }
     }
 
     /// The input's instruction behind a step.
     pub fn insn(&self, step: &Step) -> Option<&Insn> {
-        match *step {
-            Step::Borrowed(index) => Some(&self.borrowed[index as usize].insn),
+        match step.kind {
+            StepKind::Borrowed(index) => Some(&self.borrowed[index as usize].insn),
             _ => Some(&self.code.insns[step.input()?]),
         }
     }
 
-    /// The call that a step makes, and the function's own call that this stands for.
+    pub fn origin(&self, step: &Step) -> Origin {
+        match step.kind {
+            StepKind::Input(index) | StepKind::Edited(index, _) => {
+                Origin::of(&self.code.insns[index as usize])
+            }
+            StepKind::Inserted(index) => Origin::new_at(self.inserted[index as usize].origin),
+            StepKind::Borrowed(index) => self.borrowed[index as usize].origin,
+        }
+    }
+
+    /// The origin and the state of new code that runs just before a block.
+    pub fn before(&self, block: &Block) -> (Origin, FrameState) {
+        let first = block.steps.first().map(|step| (self.origin(step), step.frame));
+        let (origin, frame) = first.unwrap_or((block.exit_origin, block.exit_frame));
+        (origin.as_new(), frame)
+    }
+
+    /// The direct call that a step makes, and the function's own call that this stands for.
     pub fn call_in(&self, step: &Step) -> Option<(Insn, Insn)> {
         let call = *self.insn(step).filter(|insn| insn.flow == Flow::Call)?;
-        Some((
-            call,
-            if let Step::Borrowed(index) = *step { self.borrowed[index as usize].call } else { call },
-        ))
+        let own = self
+            .inlined
+            .around(self.origin(step))
+            .last()
+            .map_or(call.address, |inlined| inlined.call.address);
+        Some((call, self.code.insns[self.code.index_of(own)?]))
     }
 
     /// How many bytes a block's instructions take in the input.

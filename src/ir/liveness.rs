@@ -1,12 +1,13 @@
-//! Finds registers that new code may clobber, by reading ahead in the input.
+//! Finds registers that new code may clobber, by reading ahead.
 //!
-//! The search follows calls and tail calls and stops at returns, so it needs no calling convention: a
-//! register is dead only if every path overwrites it before reading it.
+//! The search reads the graph, since passes change what the input's bytes say, and goes on in the input where
+//! control leaves the function. It follows calls and tail calls and stops at returns, so it needs no calling
+//! convention: a register is dead only if every path overwrites it before reading it.
 
 use arrayvec::ArrayVec;
 
-use super::{BlockId, Graph};
-use crate::arch::{Flow, Register, Registers};
+use super::{BlockId, Destination, Exit, Graph};
+use crate::arch::{Effects, Flow, Insn, Register, Registers};
 use crate::program::Program;
 
 /// How many instructions one search reads.
@@ -19,74 +20,157 @@ pub struct Liveness {
     pub unread: Registers,
 }
 
+/// Where a path starts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Point {
+    Input(u64),
+    /// Before the step with this index.
+    Step(BlockId, usize),
+}
+
+/// Where a path goes on. `None` if it cannot be followed.
+type Onward = Option<[Option<Point>; 2]>;
+
+struct Search<'s> {
+    program: &'s Program<'s>,
+    graph: Option<&'s Graph>,
+    found: Liveness,
+    /// Whether one dead register is enough. Most code soon overwrites one.
+    takes_any: bool,
+    /// The registers that still hold their first value on the current path.
+    open: Registers,
+    has_forked: bool,
+    budget: usize,
+}
+
 impl Liveness {
-    /// What becomes of `candidates` from the instruction at `address` on.
+    /// What becomes of `candidates` from the input's instruction at `address` on.
     pub fn at(program: &Program, address: u64, candidates: Registers) -> Liveness {
-        Liveness::search(program, address, candidates, false)
+        Search::run(program, None, Point::Input(address), candidates, false)
     }
 
-    /// The same, except that it may stop at the first dead register. Most code soon overwrites one.
-    fn of_any(program: &Program, address: u64, candidates: Registers) -> Liveness {
-        Liveness::search(program, address, candidates, true)
-    }
-
-    fn search(program: &Program, address: u64, candidates: Registers, takes_any: bool) -> Liveness {
-        let mut found = Liveness { dead: candidates, unread: candidates };
-        // The start of each path, and the registers that still hold their first value there.
-        let mut paths = ArrayVec::<(u64, Registers), 32>::from_iter([(address, candidates)]);
-        let (mut next, mut budget) = (0, BUDGET);
-        while let Some(&(mut address, mut open)) = paths.get(next) {
-            next += 1;
-            let mut bytes = program.image.bytes_from(address);
-            let successors = loop {
-                open = open & found.unread;
-                if open.is_empty() || budget == 0 || bytes.is_empty() {
-                    break None;
-                }
-                budget -= 1;
-                let (insn, effects) = program.arch.describe(bytes, address);
-                found.unread = found.unread - (open & effects.reads);
-                let overwritten = open & found.unread & effects.writes;
-                // Until the first path forks, what holds on it holds on all.
-                if takes_any && next == 1 && !overwritten.is_empty() {
-                    return Liveness { dead: overwritten, unread: overwritten };
-                }
-                open = open - effects.writes;
-                match insn.flow {
-                    Flow::Next | Flow::Nop | Flow::Mark => {}
-                    Flow::Jump | Flow::Call => break Some([Some(insn.target), None]),
-                    Flow::Branch => break Some([Some(insn.end()), Some(insn.target)]),
-                    Flow::Trap | Flow::IndirectCall | Flow::IndirectJump | Flow::Return => break None,
-                }
-                (address, bytes) = (insn.end(), bytes.get(insn.len.into()..).unwrap_or_default());
-            };
-            let mut follow = |target: u64| {
-                let is_covered =
-                    paths.iter().any(|&(start, known)| start == target && (open - known).is_empty());
-                is_covered || paths.try_push((target, open)).is_ok()
-            };
-            if !successors.is_some_and(|targets| targets.into_iter().flatten().all(&mut follow)) {
-                found.dead = found.dead - open;
-            }
-        }
-        Liveness { dead: found.dead & found.unread, ..found }
+    /// Likewise from a step of a block on.
+    pub fn before_step(
+        program: &Program,
+        graph: &Graph,
+        id: BlockId,
+        step: usize,
+        candidates: Registers,
+    ) -> Liveness {
+        Search::run(program, Some(graph), Point::Step(id, step), candidates, false)
     }
 
     /// A register that a long jump to a block can go through.
     pub fn scratch_for_block(program: &Program, graph: &Graph, id: BlockId) -> Option<Register> {
-        let (facts, address) = (program.arch.facts(), graph[id].code_address());
-        let row = graph.unwind.as_ref().and_then(|unwind| unwind.rows.at(graph[id].range.start));
+        let (facts, (_, frame)) = (program.arch.facts(), graph.before(&graph[id]));
+        let state = graph.unwind.as_ref().map(|unwind| unwind.rows.state(frame.rules));
         let is_saved = |register: &Register| {
-            row.is_some_and(|row| row.state.has_saved(gimli::Register(register.0.into())))
+            state.is_some_and(|state| state.has_saved(gimli::Register(register.0.into())))
         };
         let saved = facts.jump_scratch_once_saved.iter().filter(is_saved).collect();
-        Liveness::of_any(program, address, facts.jump_scratch | saved).dead.first()
+        Search::run(program, Some(graph), Point::Step(id, 0), facts.jump_scratch | saved, true).dead.first()
     }
 
     /// Likewise for a jump to a function, on the way to which the ABI sets a register or two aside.
     pub fn scratch_for_function(program: &Program, address: u64) -> Option<Register> {
         let facts = program.arch.facts();
-        let found = Liveness::of_any(program, address, facts.jump_scratch);
+        let found = Search::run(program, None, Point::Input(address), facts.jump_scratch, true);
         found.dead.first().or((found.unread & facts.linkage_scratch).first())
+    }
+}
+
+impl<'s> Search<'s> {
+    fn run(
+        program: &'s Program,
+        graph: Option<&'s Graph>,
+        start: Point,
+        candidates: Registers,
+        takes_any: bool,
+    ) -> Liveness {
+        let found = Liveness { dead: candidates, unread: candidates };
+        let mut search =
+            Search { program, graph, found, takes_any, open: candidates, has_forked: false, budget: BUDGET };
+        let mut paths = ArrayVec::<(Point, Registers), 32>::from_iter([(start, candidates)]);
+        let mut next = 0;
+        while let Some(&(start, open)) = paths.get(next) {
+            next += 1;
+            search.open = open;
+            let onward = match start {
+                Point::Input(address) => search.read_input(address),
+                Point::Step(id, first) => search.read_block(id, first),
+            };
+            let open = search.open;
+            let mut follow = |point: Point| {
+                let is_covered =
+                    paths.iter().any(|&(start, known)| start == point && (open - known).is_empty());
+                is_covered || paths.try_push((point, open)).is_ok()
+            };
+            if !onward.is_some_and(|points| points.into_iter().flatten().all(&mut follow)) {
+                search.found.dead = search.found.dead - open;
+            }
+            search.has_forked = true;
+        }
+        Liveness { dead: search.found.dead & search.found.unread, ..search.found }
+    }
+
+    fn read_input(&mut self, mut address: u64) -> Onward {
+        let mut bytes = self.program.image.bytes_from(address);
+        while !bytes.is_empty() {
+            let (insn, effects) = self.program.arch.describe(bytes, address);
+            self.apply(&effects)?;
+            match insn.flow {
+                Flow::Next | Flow::Nop | Flow::Mark => {}
+                Flow::Jump | Flow::Call => return Some([Some(Point::Input(insn.target)), None]),
+                Flow::Branch => return Some([insn.end(), insn.target].map(|to| Some(Point::Input(to)))),
+                Flow::Trap | Flow::IndirectCall | Flow::IndirectJump | Flow::Return => return None,
+            }
+            (address, bytes) = (insn.end(), bytes.get(insn.len.into()..).unwrap_or_default());
+        }
+        None
+    }
+
+    /// Inserted code is passed over: it reads nothing that the program's next instruction does not.
+    fn read_block(&mut self, id: BlockId, first: usize) -> Onward {
+        let graph = self.graph?;
+        let block = &graph[id];
+        for insn in block.steps[first..].iter().filter_map(|step| graph.insn(step)) {
+            self.apply(&self.effects_in_graph(insn))?;
+            match insn.flow {
+                Flow::Next | Flow::Nop | Flow::Mark => {}
+                Flow::Call => return Some([Some(Point::Input(insn.target)), None]),
+                _ => return None,
+            }
+        }
+        let point = |to| match to {
+            Destination::Block(id) => Some(Point::Step(id, 0)),
+            Destination::Outside(address) => Some(Point::Input(address)),
+        };
+        match block.exit {
+            Exit::Goto(edge) => Some([point(edge.to), None]),
+            Exit::Branch { taken, next, .. } => {
+                self.apply(&self.effects_in_graph(&block.terminator?))?;
+                Some([point(next.to), point(taken.to)])
+            }
+            Exit::Leave | Exit::Unreachable | Exit::Dispatch { .. } => None,
+        }
+    }
+
+    /// A call may come out in another form than it had, and so does not count as writing anything.
+    fn effects_in_graph(&self, insn: &Insn) -> Effects {
+        match insn.flow {
+            Flow::Call => Effects::default(),
+            _ => self.program.arch.describe(self.program.image.bytes_from(insn.address), insn.address).1,
+        }
+    }
+
+    /// `None` if the path ends here.
+    fn apply(&mut self, effects: &Effects) -> Option<()> {
+        self.open = self.open & self.found.unread;
+        self.budget = self.budget.checked_sub(1).filter(|_| !self.open.is_empty())?;
+        self.found.unread = self.found.unread - (self.open & effects.reads);
+        let overwritten = self.open & self.found.unread & effects.writes;
+        self.open = self.open - effects.writes;
+        // Until the first path forks, what holds on it holds on all.
+        (!self.takes_any || self.has_forked || overwritten.is_empty()).then_some(())
     }
 }

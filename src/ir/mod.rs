@@ -2,8 +2,10 @@
 
 mod graph;
 mod liveness;
+mod origin;
 mod step;
 
-pub use graph::{Arrangement, Block, BlockId, CallCount, Destination, Edge, Exit, Graph, JumpTable, Source};
+pub use graph::{Arrangement, Block, BlockId, CallCount, Destination, Edge, Exit, Graph, JumpTable};
 pub use liveness::Liveness;
-pub use step::{Borrowed, Inserted, NewCode, RuntimeSymbol, Step, Steps};
+pub use origin::{FrameState, InlineId, InlinedCall, InlinedCalls, Origin};
+pub use step::{Borrowed, Inserted, NewCode, RuntimeSymbol, Step, StepKind, Steps};

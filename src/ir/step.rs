@@ -1,22 +1,29 @@
 //! What a block is made of: the input's instructions, and those that passes add.
 
+use super::{FrameState, Origin};
 use crate::arch::micro::Micro;
 use crate::arch::{Insn, Operand, Register};
 
-/// An instruction of a callee, which runs in place of a call and in its state.
+/// An instruction from outside the function: a callee's, or a PLT entry's.
 #[derive(Clone, Copy, Debug)]
 pub struct Borrowed {
     /// Its flow is that of a call where the callee made a tail call.
     pub insn: Insn,
     pub operand: Option<Operand>,
-    pub call: Insn,
+    pub origin: Origin,
 }
 
 /// Most blocks are short enough to need no allocation.
 pub type Steps = smallvec::SmallVec<[Step; 6]>;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Step {
+pub struct Step {
+    pub kind: StepKind,
+    pub frame: FrameState,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum StepKind {
     /// An index into the graph's instructions.
     Input(u32),
     /// That instruction with other bytes.
@@ -69,9 +76,9 @@ pub enum RuntimeSymbol {
 impl Step {
     /// The index of the input's instruction behind it.
     pub fn input(&self) -> Option<usize> {
-        match *self {
-            Step::Input(index) | Step::Edited(index, _) => Some(index as usize),
-            Step::Inserted(_) | Step::Borrowed(_) => None,
+        match self.kind {
+            StepKind::Input(index) | StepKind::Edited(index, _) => Some(index as usize),
+            StepKind::Inserted(_) | StepKind::Borrowed(_) => None,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::arch::micro::Micro;
 use crate::arch::{Operand, Register, Transfer};
 use crate::base::spare;
-use crate::ir::{Inserted, NewCode, RuntimeSymbol};
+use crate::ir::{FrameState, InlinedCalls, Inserted, NewCode, Origin, RuntimeSymbol};
 use crate::program::{EntryId, FunctionId, Program};
 use crate::unwind::Unwind;
 
@@ -27,7 +27,7 @@ pub enum Target {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Content {
-    /// The input's bytes.
+    /// The bytes of the item's origin.
     Copy,
     Edited([u8; 4]),
     Literal(&'static [u8]),
@@ -63,23 +63,21 @@ pub enum Content {
     Capture {
         len: u8,
         to: Register,
+        /// How many bytes of stack new code holds meanwhile.
+        depth: u16,
         link: Option<u32>,
     },
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Item {
-    /// The input's bytes that it stands for. New code has none, and is in the input's state at `origin`.
-    pub origin: u64,
-    pub origin_len: u32,
+    pub origin: Origin,
     /// From the start of its part. A gap before it holds no-ops.
     pub offset: u32,
     pub size: u32,
-    /// How many bytes of stack new code holds while it runs.
-    pub depth: u16,
     /// Whether relaxation still has to look at it.
     pub may_grow: bool,
-    /// Whether it is a second copy of the instruction at `origin`.
+    /// Whether it is a second copy of its origin.
     pub is_duplicate: bool,
     pub content: Content,
 }
@@ -109,10 +107,21 @@ pub struct Part {
     pub kind: PartKind,
     pub address: u64,
     pub items: Vec<Item>,
+    /// In order. Without any, it unwinds as a function's first instruction does.
+    pub frames: Vec<FrameChange>,
     /// The vacated bytes that it lies in. Without them it is in reclaimed bytes or the new segment.
     pub home: Option<Range<u64>>,
     /// Whether its items' offsets are the same at any address.
     pub is_rigid: bool,
+}
+
+/// The state that code has from a place in a part on.
+#[derive(Clone, Copy, Debug)]
+pub struct FrameChange {
+    pub item: u32,
+    /// Into that item. At 0, it holds for any padding before the item too.
+    pub offset: u16,
+    pub frame: FrameState,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -181,6 +190,7 @@ pub struct Body {
     pub pads: [Vec<(u64, Label)>; 2],
     pub tables: Vec<TargetTable>,
     pub unwind: Option<Unwind>,
+    pub inlined: InlinedCalls,
     /// The number of its first counter among all.
     pub first_counter: u32,
     /// How often it was entered.
@@ -197,41 +207,40 @@ impl Target {
 }
 
 impl Item {
-    /// New code.
-    pub fn new(origin: u64, content: Content) -> Item {
+    pub fn new(origin: Origin, content: Content) -> Item {
         let size = match content {
+            Content::Copy | Content::Edited(_) | Content::Linked { .. } => origin.len.into(),
             Content::Literal(bytes) => bytes.len() as u32,
             Content::Borrowed { len, .. } => len.into(),
             _ => 0,
         };
-        Item {
-            origin,
-            origin_len: 0,
-            offset: 0,
-            size,
-            depth: 0,
-            may_grow: false,
-            is_duplicate: false,
-            content,
-        }
+        Item { origin, offset: 0, size, may_grow: false, is_duplicate: false, content }
     }
 
     pub fn inserted(&Inserted { code, origin, depth }: &Inserted, link: Option<u32>) -> Item {
-        let item = |content| Item { depth, ..Item::new(origin, content) };
+        let item = |content| Item::new(Origin::new_at(origin), content);
         match code {
             NewCode::Literal(bytes) => item(Content::Literal(bytes)),
-            NewCode::Micro(micro, place) => item(Content::Micro(micro, place)),
+            NewCode::Micro(micro, symbol) => item(Content::Micro(micro, symbol)),
             NewCode::Snippet { index, size } => Item { size: size.into(), ..item(Content::Snippet(index)) },
-            NewCode::Capture { len, to } => item(Content::Capture { len, to, link }),
+            NewCode::Capture { len, to } => item(Content::Capture { len, to, depth, link }),
         }
-    }
-
-    pub fn origin_range(&self) -> Range<u64> {
-        self.origin..self.origin + u64::from(self.origin_len)
     }
 }
 
 impl Part {
+    pub fn push(&mut self, item: Item, frame: FrameState) {
+        self.items.push(item);
+        self.set_frame(0, frame);
+    }
+
+    /// From `offset` in the last item on.
+    pub(super) fn set_frame(&mut self, offset: u16, frame: FrameState) {
+        if self.frames.last().is_none_or(|last| last.frame != frame) {
+            self.frames.push(FrameChange { item: self.items.len() as u32 - 1, offset, frame });
+        }
+    }
+
     pub fn size(&self) -> u64 {
         self.items.last().map_or(0, |last| u64::from(last.offset) + u64::from(last.size))
     }
@@ -286,6 +295,7 @@ impl Body {
     pub(super) fn release_spare_room(&mut self) {
         for part in [&mut self.hot, &mut self.cold].into_iter().chain(&mut self.stubs) {
             spare::release(&mut part.items);
+            spare::release(&mut part.frames);
         }
         spare::release(&mut self.stubs);
         spare::release(&mut self.positions);

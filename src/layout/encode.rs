@@ -120,7 +120,7 @@ impl Addresses {
             Content::Linked { first, count } => {
                 let links =
                     body.links[first as usize..][..count.into()].iter().map(|link| apply(link, link.operand));
-                relocate_all(program.arch, program.image.bytes_in(item.origin_range()), site, links)
+                relocate_all(program.arch, program.image.bytes_in(item.origin.range()), site, links)
             }
             Content::Borrowed { from, len, is_call, link } => {
                 let insn = program.image.bytes_in(from..from + u64::from(len));
@@ -138,9 +138,10 @@ impl Addresses {
                     place.map_or(site.address, |place| self.of_symbol(program, &data.counters, body, place));
                 program.arch.assemble(micro, site.address, target)
             }
-            Content::Capture { len, to, link } => {
-                let transfer = program.image.bytes_in(item.origin..item.origin + u64::from(len));
-                let load = program.arch.capture_target(transfer, to, item.depth)?;
+            Content::Capture { len, to, depth, link } => {
+                let transfer =
+                    program.image.bytes_in(item.origin.address..item.origin.address + u64::from(len));
+                let load = program.arch.capture_target(transfer, to, depth)?;
                 let links = link.map(|index| &body.links[index as usize]).into_iter().map(|link| {
                     let (start, size) = link.operand.field;
                     apply(

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::{Body, Content, Fate, Item, Part, PartKind, Target};
 use crate::arch::Transfer;
-use crate::ir::Liveness;
+use crate::ir::{Graph, Liveness, Origin};
 use crate::program::{Entry, FunctionId, Program};
 
 /// The bytes that a function gives up: its code and the padding after it, but not its data.
@@ -18,7 +18,8 @@ pub fn vacated<'p>(program: &'p Program, id: FunctionId) -> impl Iterator<Item =
     })
 }
 
-pub(super) fn settle(program: &Program, id: FunctionId, body: &mut Body) {
+pub(super) fn settle(program: &Program, graph: &Graph, body: &mut Body) {
+    let id = graph.function;
     let mut entries: Vec<&Entry> = program.function(id).entries.iter().collect();
     entries.sort_by_key(|entry| entry.address);
     let mut entries = entries.into_iter().peekable();
@@ -27,7 +28,7 @@ pub(super) fn settle(program: &Program, id: FunctionId, body: &mut Body) {
         while start < end {
             let entry = entries.next_if(|entry| entry.address == start);
             let home = start..entries.peek().map_or(end, |next| next.address.min(end));
-            body.stubs.extend(entry.map(|entry| stub(program, entry, home.clone())));
+            body.stubs.extend(entry.map(|entry| stub(program, graph, entry, home.clone())));
             start = home.end;
             homes.push(home);
         }
@@ -36,11 +37,14 @@ pub(super) fn settle(program: &Program, id: FunctionId, body: &mut Body) {
     body.cold.home = homes.into_iter().max_by_key(|home| home.end - home.start);
 }
 
-fn stub(program: &Program, entry: &Entry, home: Range<u64>) -> Part {
+fn stub(program: &Program, graph: &Graph, entry: &Entry, home: Range<u64>) -> Part {
     let mark = program.arch.landing_mark(program.image.bytes_from(entry.address));
     let scratch = Liveness::scratch_for_function(program, entry.address);
     let jump = Content::Transfer { transfer: Transfer::Jump, target: Target::Entry(entry.id), scratch };
     let contents = Some(Content::Literal(mark)).filter(|_| !mark.is_empty()).into_iter().chain([jump]);
-    let items = contents.map(|content| Item::new(entry.address, content)).collect();
-    Part { kind: PartKind::Stub, address: home.start, items, home: Some(home), is_rigid: false }
+    let mut stub = Part { kind: PartKind::Stub, address: home.start, home: Some(home), ..Part::default() };
+    for content in contents {
+        stub.push(Item::new(Origin::new_at(entry.address), content), graph.frame_in_input(entry.address));
+    }
+    stub
 }

@@ -9,17 +9,19 @@ mod steps;
 use foldhash::HashMap;
 
 use super::body::{Call, Position, TargetTable};
-use super::{Body, Content, Item, Label, PartKind, Target, Weight, home};
+use super::{Body, Content, Item, Label, Part, PartKind, Target, Weight, home};
 use crate::arch::{CACHE_LINE, Flow, Register, Transfer};
 use crate::base::Reason;
-use crate::ir::{Arrangement, Block, BlockId, Destination, Edge, Exit, Graph, Liveness, Source};
+use crate::ir::{Arrangement, Block, BlockId, Destination, Edge, Exit, FrameState, Graph, Liveness, Origin};
 use crate::program::{Entry, Program};
 
 struct Trampoline {
     label: Label,
     to: Destination,
-    origin: u64,
-    is_pad: bool,
+    origin: Origin,
+    frame: FrameState,
+    /// The input's landing pad that it stands in for, if any.
+    pad: Option<u64>,
     count: u64,
 }
 
@@ -49,12 +51,13 @@ pub fn lower(program: &Program, graph: Graph, arrangement: &Arrangement) -> Resu
     lowering.lower_part(false, &arrangement.hot)?;
     lowering.lower_part(true, &arrangement.cold)?;
     let mut body = lowering.finish();
-    home::settle(program, graph.function, &mut body);
+    home::settle(program, &graph, &mut body);
     body.start_sizes(program);
     if program.arch.facts().jumps_need_scratch() && may_fall_short(&body, program.arch.facts().jump_reach) {
         return Err(Reason::NoScratchRegister);
     }
-    body.unwind = graph.unwind;
+    (body.unwind, body.inlined) = (graph.unwind, graph.inlined);
+    body.unwind.iter_mut().for_each(|unwind| unwind.rows.forget_addresses());
     body.release_spare_room();
     Ok(body)
 }
@@ -119,19 +122,24 @@ impl<'g> Lowering<'g> {
         Label(self.graph.live(id).0)
     }
 
-    fn items(&mut self) -> &mut Vec<Item> {
-        if self.in_cold { &mut self.body.cold.items } else { &mut self.body.hot.items }
+    fn part(&mut self) -> &mut Part {
+        if self.in_cold { &mut self.body.cold } else { &mut self.body.hot }
     }
 
-    fn push(&mut self, item: Item) {
+    fn push(&mut self, item: Item, frame: FrameState) {
         self.can_extend = false;
         self.runs_on_at = match item.content {
             Content::Transfer { .. } => None,
             Content::Borrowed { from, len, .. } => Some(from + u64::from(len)),
-            _ if item.origin_len > 0 => Some(item.origin_range().end),
-            _ => Some(0),
+            _ if item.origin.is_new() => Some(0),
+            _ => Some(item.origin.range().end),
         };
-        self.items().push(item);
+        self.part().push(item, frame);
+    }
+
+    fn push_before(&mut self, id: BlockId, content: Content) {
+        let (origin, frame) = self.graph.before(&self.graph[id]);
+        self.push(Item::new(origin, content), frame);
     }
 
     fn bind(&mut self, label: Label) {
@@ -146,7 +154,7 @@ impl<'g> Lowering<'g> {
             graph.entries.iter().copied().zip(&self.program.function(graph.function).entries).collect();
         let size = |id: &BlockId| graph.size_of(&graph[*id]);
         let expected_items = 2 * order.len() + graph.code.operands.len();
-        self.items().reserve(expected_items);
+        self.part().items.reserve(expected_items);
         let falls_into = |id: &BlockId, next: &BlockId| {
             graph[*id].exit.direct_edges().any(|edge| edge.to == Destination::Block(*next))
         };
@@ -162,9 +170,9 @@ impl<'g> Lowering<'g> {
             }
             for (index, &id) in run.iter().enumerate() {
                 self.keep_pad_off_start(id);
-                if graph[id].most_padding > 0 && !self.items().is_empty() {
+                if graph[id].most_padding > 0 && !self.part().items.is_empty() {
                     let align = Content::Align { to: CACHE_LINE as u32, most: graph[id].most_padding.into() };
-                    self.push(Item::new(graph[id].range.start, align));
+                    self.push_before(id, align);
                 }
                 if let Some(entry) = entries.get(&id) {
                     self.lower_entry(entry, id);
@@ -172,7 +180,7 @@ impl<'g> Lowering<'g> {
                 for (address, pad) in graph.pads_of(&graph[id]) {
                     pads.entry(address).or_insert_with(|| match self.is_cold[pad.index()] == in_cold {
                         true => Label(pad.0),
-                        false => self.trampoline(Edge::to(pad), address, true),
+                        false => self.trampoline(Edge::to(pad), graph.before(&graph[pad]), Some(address)),
                     });
                 }
                 self.lower_block(id, run.get(index + 1).copied())?;
@@ -188,60 +196,53 @@ impl<'g> Lowering<'g> {
     /// An exception table cannot name a landing pad at offset 0, where empty blocks before it would leave it.
     fn keep_pad_off_start(&mut self, id: BlockId) {
         let is_empty = |item: &Item| matches!(item.content, Content::Align { .. } | Content::EntryMark);
-        if self.items().iter().all(is_empty) && self.graph.pads.iter().any(|&(_, pad)| pad == id) {
-            self.push_nop(self.graph[id].range.start);
+        if self.part().items.iter().all(is_empty) && self.graph.pads.iter().any(|&(_, pad)| pad == id) {
+            self.push_before(id, self.nop());
         }
     }
 
-    fn push_nop(&mut self, origin: u64) {
+    fn nop(&self) -> Content {
         let facts = self.program.arch.facts();
         let nop = facts.nops.iter().find(|nop| nop.len() as u64 >= facts.instruction_alignment);
-        self.push(Item::new(origin, Content::Literal(nop.expect("every ISA has a no-op"))));
+        Content::Literal(nop.expect("every ISA has a no-op"))
     }
 
     fn lower_entry(&mut self, entry: &Entry, id: BlockId) {
         let Program { arch, image, .. } = self.program;
-        if id != self.graph.entries[0] || !self.items().is_empty() {
+        if id != self.graph.entries[0] || !self.part().items.is_empty() {
             let to = alignment(self.program, entry) as u32;
-            self.push(Item::new(entry.address, Content::Align { to, most: to }));
+            self.push_before(id, Content::Align { to, most: to });
         }
         let label = self.body.label_next(self.in_cold);
         self.body.entries.push((entry.id, label));
         if !arch.facts().entry_mark.is_empty()
             && arch.landing_mark(image.bytes_from(entry.address)).is_empty()
         {
-            self.push(Item::new(entry.address, Content::EntryMark));
+            self.push_before(id, Content::EntryMark);
         }
     }
 
     fn lower_block(&mut self, id: BlockId, next: Option<BlockId>) -> Result<(), Reason> {
         let block = &self.graph[id];
         self.bind(Label(id.0));
-        self.lower_steps(block)?;
+        self.lower_steps(id)?;
         self.lower_exit(block, next.map(Destination::Block))
     }
 
     fn lower_exit(&mut self, block: &Block, next: Option<Destination>) -> Result<(), Reason> {
-        let in_place = match (block.source, block.terminator) {
-            (Source::Callee(_), _) => Item::new(block.range.end - 1, Content::Copy),
-            (_, None) => Item::new(block.range.end, Content::Copy),
-            (source, Some(insn)) => steps::standing_for(&insn, source, Content::Copy),
-        };
-        let in_place = Item { size: 0, ..in_place };
+        let (origin, frame) = (block.exit_origin, block.exit_frame);
+        let in_place = Item { size: 0, is_duplicate: block.is_duplicate, ..Item::new(origin, Content::Copy) };
         match block.exit {
             Exit::Leave | Exit::Dispatch { .. } => Ok(()),
             Exit::Unreachable => {
                 // A return address must lie within its function, and a label needs an item.
                 if self.graph.insns(block).next_back().is_none_or(|last| last.flow != Flow::Trap) {
-                    self.push(Item::new(
-                        block.range.end - 1,
-                        Content::Literal(self.program.arch.facts().trap),
-                    ));
+                    self.push(Item::new(origin, Content::Literal(self.program.arch.facts().trap)), frame);
                 }
                 Ok(())
             }
             Exit::Goto(edge) if Some(edge.to) == next => Ok(()),
-            Exit::Goto(edge) => self.jump(in_place, edge),
+            Exit::Goto(edge) => self.jump(in_place, frame, edge),
             Exit::Branch { condition, taken, next: not_taken } => {
                 let inverts =
                     Some(not_taken.to) != next && (Some(taken.to) == next || self.prefers(not_taken, taken));
@@ -249,21 +250,25 @@ impl<'g> Lowering<'g> {
                     true => (self.program.arch.invert(condition), not_taken, taken),
                     false => (condition, taken, not_taken),
                 };
-                let (target, scratch) =
-                    match self.is_local(branch.to) || !self.program.arch.facts().has_short_branches() {
-                        true => self.jump_target(branch.to)?,
-                        false => (Target::Label(self.trampoline(branch, in_place.origin, false)), None),
-                    };
+                let (target, scratch) = match self.is_local(branch.to)
+                    || !self.program.arch.facts().has_short_branches()
+                {
+                    true => self.jump_target(branch.to)?,
+                    false => (Target::Label(self.trampoline(branch, (origin.as_new(), frame), None)), None),
+                };
                 self.weigh(branch.count.saturating_add(rest.count), branch.count);
-                self.push(Item {
-                    content: Content::Transfer { transfer: Transfer::Branch(condition), target, scratch },
-                    ..in_place
-                });
+                self.push(
+                    Item {
+                        content: Content::Transfer { transfer: Transfer::Branch(condition), target, scratch },
+                        ..in_place
+                    },
+                    frame,
+                );
                 // A branch leaves the frame as it was, whatever the code after it in the input had.
                 if Some(rest.to) == next {
                     Ok(())
                 } else {
-                    self.jump(Item { origin_len: 0, is_duplicate: false, ..in_place }, rest)
+                    self.jump(Item::new(origin.as_new(), Content::Copy), frame, rest)
                 }
             }
         }
@@ -300,10 +305,13 @@ impl<'g> Lowering<'g> {
         })
     }
 
-    fn jump(&mut self, place: Item, edge: Edge) -> Result<(), Reason> {
+    fn jump(&mut self, place: Item, frame: FrameState, edge: Edge) -> Result<(), Reason> {
         let (target, scratch) = self.jump_target(edge.to)?;
         self.weigh(edge.count, edge.count);
-        self.push(Item { content: Content::Transfer { transfer: Transfer::Jump, target, scratch }, ..place });
+        self.push(
+            Item { content: Content::Transfer { transfer: Transfer::Jump, target, scratch }, ..place },
+            frame,
+        );
         Ok(())
     }
 
@@ -318,18 +326,13 @@ impl<'g> Lowering<'g> {
         }
     }
 
-    fn trampoline(&mut self, edge: Edge, origin: u64, is_pad: bool) -> Label {
-        if !is_pad {
+    fn trampoline(&mut self, edge: Edge, (origin, frame): (Origin, FrameState), pad: Option<u64>) -> Label {
+        if pad.is_none() {
             self.first_waiting.get_or_insert(self.distance);
         }
         // Compilers do get some blocks' unwind rules wrong, and those must not spread to another branch.
-        let state_at = |address| Some(&self.graph.unwind.as_ref()?.rows.at(address)?.state);
-        let key = (edge.to, is_pad);
-        if self
-            .trampoline_of
-            .get(&key)
-            .is_some_and(|&at| state_at(self.trampolines[at].origin) != state_at(origin))
-        {
+        let key = (edge.to, pad.is_some());
+        if self.trampoline_of.get(&key).is_some_and(|&at| self.trampolines[at].frame != frame) {
             self.trampoline_of.remove(&key);
         }
         let index = *self.trampoline_of.entry(key).or_insert_with(|| {
@@ -337,7 +340,8 @@ impl<'g> Lowering<'g> {
                 label: self.body.label_next(false),
                 to: edge.to,
                 origin,
-                is_pad,
+                frame,
+                pad,
                 count: 0,
             });
             self.trampolines.len() - 1
@@ -349,13 +353,13 @@ impl<'g> Lowering<'g> {
     fn place_trampolines(&mut self) -> Result<(), Reason> {
         self.first_waiting = None;
         self.trampoline_of.clear();
-        for Trampoline { label, to, origin, is_pad, count } in std::mem::take(&mut self.trampolines) {
+        for Trampoline { label, to, origin, frame, pad, count } in std::mem::take(&mut self.trampolines) {
             self.bind(label);
-            let mark = self.program.arch.landing_mark(self.program.image.bytes_from(origin));
-            if is_pad && !mark.is_empty() {
-                self.push(Item::new(origin, Content::Literal(mark)));
+            let mark = pad.map(|pad| self.program.arch.landing_mark(self.program.image.bytes_from(pad)));
+            if let Some(mark) = mark.filter(|mark| !mark.is_empty()) {
+                self.push(Item::new(origin, Content::Literal(mark)), frame);
             }
-            self.jump(Item::new(origin, Content::Copy), Edge { to, count })?;
+            self.jump(Item::new(origin, Content::Copy), frame, Edge { to, count })?;
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use super::reclaim::{Space, reclaim};
 use super::{Addresses, Body, Content, DataAddresses, Fate, Item, Part, PartKind, Target, startup};
 use crate::arch::{Arch, CACHE_LINE, Facts, Site, Transfer};
 use crate::elf::{HUGE_PAGE, Plan};
-use crate::ir::Liveness;
+use crate::ir::{Liveness, Origin};
 use crate::program::{EntryId, FunctionId, Program};
 use crate::runtime::{Hook, Startup};
 use crate::unwind::Unwind;
@@ -267,7 +267,7 @@ impl Layout {
         island.hot.items.push(Item {
             offset: island.hot.size() as u32,
             may_grow: true,
-            ..Item::new(0, Content::Transfer { transfer, target: *target, scratch })
+            ..Item::new(Origin::default(), Content::Transfer { transfer, target: *target, scratch })
         });
         cluster.thunks.insert(std::mem::replace(target, Target::Entry(thunk)), thunk);
         Ok(())

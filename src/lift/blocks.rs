@@ -6,7 +6,9 @@ use super::Draft;
 use super::dispatch::Dispatches;
 use crate::arch::{Flow, Insn, Transfer};
 use crate::base::Reason;
-use crate::ir::{Block, BlockId, Destination, Edge, Exit, Graph, JumpTable, Step};
+use crate::ir::{
+    Block, BlockId, Destination, Edge, Exit, FrameState, Graph, JumpTable, Origin, Step, StepKind,
+};
 
 struct Builder<'d> {
     draft: &'d Draft<'d>,
@@ -48,6 +50,7 @@ pub(super) fn build(mut draft: Draft, dispatches: &Dispatches) -> Result<Graph, 
         calls: Vec::new(),
         borrowed: Vec::new(),
         inserted: Vec::new(),
+        inlined: Default::default(),
         unwind: draft.unwind,
         code: draft.code,
     };
@@ -96,10 +99,15 @@ impl Builder<'_> {
         };
         let dropped =
             if terminator.is_some() { 1 } else { insns.iter().rev().take_while(is_alignment).count() };
-        let step = |index: usize| match self.dispatches.edits.get(&index) {
-            Some(&bytes) => Step::Edited(index as u32, bytes),
-            None => Step::Input(index as u32),
+        let mut frame_at = self.frames_from(insns[0].address);
+        let step = |index: usize| {
+            let kind = match self.dispatches.edits.get(&index) {
+                Some(&bytes) => StepKind::Edited(index as u32, bytes),
+                None => StepKind::Input(index as u32),
+            };
+            Step { kind, frame: frame_at(code.insns[index].address) }
         };
+        let steps = (indices.start..indices.end - dropped).map(step).collect();
         let exit = match last.flow {
             Flow::Return => Exit::Leave,
             Flow::IndirectJump => match self.dispatches.jumps.get(&(indices.end - 1)) {
@@ -117,8 +125,23 @@ impl Builder<'_> {
             _ if self.can_run_past(indices.end) => Exit::Goto(self.edge(self.after(&last))),
             _ => Exit::Unreachable,
         };
-        let steps = (indices.start..indices.end - dropped).map(step).collect();
-        Block { terminator, ..Block::new(insns[0].address..last.end(), steps, exit) }
+        // A return address must lie within its function, so what follows a last call belongs to that call.
+        let runs_on = !matches!(exit, Exit::Unreachable) && function.contains(last.end());
+        let exit_origin =
+            terminator.as_ref().map_or(Origin::new_at(last.end() - u64::from(!runs_on)), Origin::of);
+        let exit_frame = frame_at(exit_origin.address);
+        Block { terminator, exit_origin, exit_frame, ..Block::new(insns[0].address..last.end(), steps, exit) }
+    }
+
+    /// Looks up the states of rising addresses from `start` on.
+    fn frames_from(&self, start: u64) -> impl FnMut(u64) -> FrameState {
+        let mut rows = self.draft.unwind.as_ref().map_or(&[][..], |unwind| unwind.rows.starting_with(start));
+        move |address| {
+            while rows.get(1).is_some_and(|next| next.range.start <= address) {
+                rows = &rows[1..];
+            }
+            FrameState { rules: rows.first().map(|row| row.state).unwrap_or_default(), depth: 0 }
+        }
     }
 
     /// The address that runs after an instruction, past any padding at the end of its fragment.

@@ -43,7 +43,8 @@ pub fn sorted(graph: &Graph, keys: &[impl Ord + Copy]) -> Arrangement {
 pub fn shuffled(program: &Program, graph: &Graph, seed: u64) -> Arrangement {
     let chains = Chains::new(graph);
     let draw = |chain: usize, purpose| {
-        random(seed, graph.blocks[chains.chains[chain].start as usize].code_address(), purpose)
+        let (origin, _) = graph.before(&graph[BlockId(chains.chains[chain].start)]);
+        random(seed, origin.address, purpose)
     };
     let cold_share = draw(0, 0) % 4;
     let (mut hot, mut cold) =

@@ -23,7 +23,11 @@ pub fn run(program: &Program, price: Price, graph: &mut Graph) {
             };
             let size: u64 = entry.iter().map(|(insn, _)| u64::from(insn.len)).sum();
             if price.is_worth(count, size.saturating_sub(own_call.len.into())) {
-                let borrow = |(insn, operand)| graph.borrow(Borrowed { insn, operand, call: own_call });
+                let (origin, frame) = (graph.origin(&graph[id].steps[index]), graph[id].steps[index].frame);
+                let borrow = |(insn, operand): (Insn, _)| {
+                    let origin = if insn.is_call() { origin } else { origin.as_new() };
+                    graph.borrow(Borrowed { insn, operand, origin }, frame)
+                };
                 let steps: Vec<Step> = entry.into_iter().map(borrow).collect();
                 graph[id].steps.remove(index);
                 graph[id].steps.insert_from_slice(index, &steps);

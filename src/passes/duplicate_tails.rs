@@ -5,7 +5,7 @@
 
 use super::Price;
 use crate::arch::{Flow, Operand};
-use crate::ir::{Block, BlockId, Destination, Edge, Exit, Graph, Source, Step};
+use crate::ir::{Block, BlockId, Destination, Edge, Exit, Graph, Step, StepKind};
 
 const LARGEST: u64 = 48;
 /// A copy may end in a jump again.
@@ -72,8 +72,7 @@ impl Pass {
             return None;
         }
 
-        let source = if block.source == Source::Own { Source::Duplicate } else { block.source };
-        let mut copy = Block { source, ..block.clone() };
+        let mut copy = Block { is_duplicate: true, ..block.clone() };
         copy.lose(block.count.saturating_sub(jump.count));
         graph[id].lose(jump.count);
         let copy = graph.add_block(copy);
@@ -82,14 +81,14 @@ impl Pass {
     }
 
     fn can_copy(&self, graph: &Graph, block: &Block) -> bool {
-        let can_copy = |step: &Step| match (step, graph.insn(step)) {
-            (Step::Input(_) | Step::Borrowed(_), Some(insn)) => {
+        let can_copy = |step: &Step| match (step.kind, graph.insn(step)) {
+            (StepKind::Input(_) | StepKind::Borrowed(_), Some(insn)) => {
                 let can_move = match graph.code.operands[graph.code.operands_of(insn.address)] {
                     [] => true,
                     [Operand { anchor, is_short, .. }] => !is_short && (anchor == 0 || !self.has_pairs),
                     _ => false,
                 };
-                // A no-op that is left is one that a note names, and a call has debug information of its own.
+                // A no-op that is left is one that something names, and a return address may be named too.
                 can_move && matches!(insn.flow, Flow::Next | Flow::Return | Flow::IndirectJump)
             }
             _ => false,

@@ -49,20 +49,13 @@ pub type Load<'a> = &'a (dyn Fn(FunctionId) -> Option<(Graph, u64)> + Sync);
 pub struct Optimizer<'a> {
     program: &'a Program<'a>,
     options: &'a Options,
-    debug: &'a (dyn Fn(u64) -> bool + Sync),
     pub price: Price,
     leaves: Leaves<'a>,
 }
 
 impl<'a> Optimizer<'a> {
-    pub fn new(
-        program: &'a Program,
-        options: &'a Options,
-        debug: &'a (dyn Fn(u64) -> bool + Sync),
-        price: Price,
-        load: Load<'a>,
-    ) -> Self {
-        Optimizer { program, options, debug, price, leaves: Leaves::new(program, debug, load) }
+    pub fn new(program: &'a Program, options: &'a Options, price: Price, load: Load<'a>) -> Self {
+        Optimizer { program, options, price, leaves: Leaves::new(program, load) }
     }
 
     /// A shuffle runs only the passes that are asked for.
@@ -70,35 +63,28 @@ impl<'a> Optimizer<'a> {
         pass.unwrap_or(self.options.shuffle.is_none())
     }
 
-    /// Address translation has one place for each block of the input, and one block for each place.
-    fn may_copy(&self, pass: Option<bool>) -> bool {
-        self.runs(pass) && !self.options.bat
-    }
-
     /// Returns how many of the calls to each function it has taken over.
     pub fn before_layout(&self, graph: &mut Graph) -> Vec<(FunctionId, u64)> {
         let (program, passes) = (self.program, &self.options.passes);
-        // A debugger may want to stop at any instruction, and finds tail calls by their jumps.
-        let may_drop = !self.options.bat && !(self.debug)(program.function(graph.function).address());
         let mut inlined = Vec::new();
-        if self.may_copy(passes.inline_small_functions) {
+        if self.runs(passes.inline_small_functions) {
             inlined = inline::run(program, &self.leaves, self.price, graph);
         }
         if self.runs(passes.plt) {
             bypass_plt::run(program, self.price, graph);
         }
-        if may_drop && self.runs(passes.keep_nops.map(|keep| !keep)) {
+        if self.runs(passes.keep_nops.map(|keep| !keep)) {
             remove_nops::run(program, graph);
         }
         thread_jumps::run(graph);
-        if may_drop && self.runs(passes.simplify_conditional_tail_calls) {
+        if self.runs(passes.simplify_conditional_tail_calls) {
             conditional_tail_calls::run(program, graph);
         }
         inlined
     }
 
     pub fn after_layout(&self, graph: &mut Graph, arrangement: &mut Arrangement) {
-        if self.may_copy(self.options.passes.tail_duplication) {
+        if self.runs(self.options.passes.tail_duplication) {
             duplicate_tails::run(self.price, graph, &mut arrangement.hot);
         }
         if self.runs(self.options.passes.align_blocks) {

@@ -27,7 +27,6 @@ pub fn optimize<'a>(
     program: &Program,
     options: &Options,
     profiles: Loaded,
-    debug: &(dyn Fn(u64) -> bool + Sync),
     clock: &mut Stopwatch,
 ) -> Result<Moves<'a>> {
     let binding = clock.stage("match profile", || Binding::new(profiles.profile, profiles.names, program));
@@ -37,7 +36,7 @@ pub fn optimize<'a>(
         let (entered, _) = binding.annotate(program, &mut graph);
         Some((graph, entered))
     };
-    let optimizer = Optimizer::new(program, options, debug, price, &load);
+    let optimizer = Optimizer::new(program, options, price, &load);
     let (mut functions, left) = clock.stage("lift and arrange blocks", || {
         let build = |graph| optimize_function(program, options, &binding, &optimizer, graph);
         each::function(program, options, |id| binding.weight_of(id) > 0, build)

@@ -13,11 +13,10 @@ pub fn shuffle<'a>(
     program: &Program,
     options: &Options,
     seed: u64,
-    debug: &(dyn Fn(u64) -> bool + Sync),
     clock: &mut Stopwatch,
 ) -> Result<Moves<'a>> {
     let load = |id| Some((each::lift_unless_skipped(program, options, id).ok()?, 0));
-    let optimizer = Optimizer::new(program, options, debug, Price::FREE, &load);
+    let optimizer = Optimizer::new(program, options, Price::FREE, &load);
     let build = |mut graph: Graph| {
         optimizer.before_layout(&mut graph);
         let mut arrangement = arrange::shuffled(program, &graph, seed);

@@ -6,13 +6,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use gimli::{
-    CallFrameInstruction, CfaRule, CommonInformationEntry, Register, RegisterRule, UnwindContext,
-    UnwindSection,
-};
+use gimli::{CallFrameInstruction, CfaRule, CommonInformationEntry, Register, RegisterRule, UnwindSection};
 
-use super::frames::{Fde, Frames, Prelude};
 use super::pointer::Slice;
+use crate::arch::Facts;
 use crate::base::sorted::overlapping;
 use crate::base::spare;
 
@@ -26,15 +23,48 @@ pub struct UnwindState {
     pub(super) arguments_size: u64,
 }
 
+/// An index into one function's states. The default is the state that its CIE sets up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateId(u32);
+
 #[derive(Clone, Debug)]
 pub struct Row {
     pub range: Range<u64>,
+    pub state: StateId,
+}
+
+/// The states of one function, and which of them each input address has.
+pub struct Rows {
+    /// By address.
+    rows: Vec<Row>,
+    states: Vec<UnwindState>,
+}
+
+/// What a CIE sets up for the programs of its FDEs.
+pub(super) struct Prelude {
+    pub code_factor: u64,
+    pub data_factor: i64,
+    pub return_register: Register,
     pub state: UnwindState,
 }
 
-/// The rows of one function, by address.
-#[derive(Default)]
-pub struct Rows(Vec<Row>);
+impl Prelude {
+    pub fn new<'a>(
+        section: &impl UnwindSection<Slice<'a>>,
+        bases: &gimli::BaseAddresses,
+        cie: &gimli::CommonInformationEntry<Slice<'a>>,
+        facts: &Facts,
+    ) -> Option<Prelude> {
+        let can_advance = facts.instruction_alignment.is_multiple_of(cie.code_alignment_factor());
+        Some(Prelude {
+            code_factor: cie.code_alignment_factor(),
+            data_factor: cie.data_alignment_factor(),
+            return_register: cie.return_address_register(),
+            state: UnwindState::initial(section, bases, cie)
+                .filter(|_| can_advance && !cie.is_signal_trampoline())?,
+        })
+    }
+}
 
 impl UnwindState {
     /// The state that a CIE sets up, if it only uses the instructions that compilers put there.
@@ -80,6 +110,11 @@ impl UnwindState {
         state
     }
 
+    /// Whether there is no caller to unwind to, as in `_start`.
+    pub(super) fn is_outermost(&self) -> bool {
+        self.rules.iter().any(|(_, rule)| *rule == Rule::Undefined)
+    }
+
     pub fn has_saved(&self, register: Register) -> bool {
         matches!(self.rule(register), Some(Rule::Offset(_)))
     }
@@ -90,31 +125,13 @@ impl UnwindState {
 }
 
 impl Rows {
-    pub(super) fn read(frames: &Frames, fdes: &[&Fde]) -> gimli::Result<Rows> {
-        let (bases, mut context) = (frames.bases(), UnwindContext::new());
-        let mut rows = Rows::default();
-        for fde in fdes {
-            let prelude =
-                frames.cies[fde.cie].prelude.as_ref().ok_or(gimli::Error::NoUnwindInfoForAddress)?;
-            let entry = frames.section.fde_from_offset(
-                &bases,
-                fde.record.start.into(),
-                gimli::EhFrame::cie_from_offset,
-            )?;
-            rows.append(entry.rows(&frames.section, &bases, &mut context)?, fde.range.end, prelude)?;
-        }
-        spare::release(&mut rows.0);
-        Ok(rows)
+    pub(super) fn new(prelude: &Prelude) -> Rows {
+        Rows { rows: Vec::new(), states: vec![prelude.state.clone()] }
     }
 
     /// Adds the rows of an FDE that ends at `end`.
-    pub(super) fn append(
-        &mut self,
-        mut table: gimli::UnwindTable<Slice>,
-        end: u64,
-        prelude: &Prelude,
-    ) -> gimli::Result<()> {
-        let (rows, mut rules) = (&mut self.0, Vec::new());
+    pub(super) fn append(&mut self, mut table: gimli::UnwindTable<Slice>, end: u64) -> gimli::Result<()> {
+        let mut rules = Vec::new();
         while let Some(row) = table.next_row()? {
             let range = row.start_address()..row.end_address().min(end);
             if range.is_empty() {
@@ -124,41 +141,60 @@ impl Rows {
             // A return address that is signed and then authenticated again is as it was at first.
             rules.extend(row.registers().filter(|(_, rule)| *rule != Rule::Constant(0)).cloned());
             rules.sort_by_key(|(register, _)| *register);
-            let recent = rows.iter().rev().take(8).map(|row| &row.state.rules);
-            let rules = recent
-                .chain([&prelude.state.rules])
-                .find(|known| known[..] == rules[..])
-                .cloned()
-                .unwrap_or_else(|| rules[..].into());
-            rows.push(Row {
-                range,
-                state: UnwindState { cfa: row.cfa().clone(), rules, arguments_size: row.saved_args_size() },
+            let shared = self.recent().map(|(_, state)| &state.rules).find(|known| known[..] == rules[..]);
+            let rules = shared.cloned().unwrap_or_else(|| rules[..].into());
+            let state = self.add(UnwindState {
+                cfa: row.cfa().clone(),
+                rules,
+                arguments_size: row.saved_args_size(),
             });
+            self.rows.push(Row { range, state });
         }
         Ok(())
     }
 
-    /// One state throughout, unless that is the state of an outermost frame.
-    pub(super) fn uniform(range: Range<u64>, state: &UnwindState) -> Option<Rows> {
-        state
-            .rules
-            .iter()
-            .all(|(_, rule)| *rule != Rule::Undefined)
-            .then(|| Rows(vec![Row { range, state: state.clone() }]))
+    /// The states worth comparing a new one with. Looking at all of them would take quadratic time.
+    fn recent(&self) -> impl Iterator<Item = (usize, &UnwindState)> {
+        self.states.iter().enumerate().rev().take(24).chain([(0, &self.states[0])])
     }
 
-    pub fn at(&self, address: u64) -> Option<&Row> {
-        self.overlapping(address..address + 1).first()
+    pub fn add(&mut self, state: UnwindState) -> StateId {
+        let known = self.recent().find(|(_, known)| **known == state).map(|(index, _)| index);
+        StateId(known.unwrap_or_else(|| {
+            self.states.push(state);
+            self.states.len() - 1
+        }) as u32)
+    }
+
+    pub fn state(&self, id: StateId) -> &UnwindState {
+        &self.states[id.0 as usize]
+    }
+
+    pub fn at(&self, address: u64) -> Option<StateId> {
+        Some(self.overlapping(address..address + 1).first()?.state)
+    }
+
+    /// The last row that starts at or before `address`, and those after it. So padding past the end of an FDE has
+    /// the state of its last instruction.
+    pub fn starting_with(&self, address: u64) -> &[Row] {
+        &self.rows[self.rows.partition_point(|row| row.range.start <= address).saturating_sub(1)..]
     }
 
     pub fn overlapping(&self, range: Range<u64>) -> &[Row] {
-        overlapping(&self.0, &range, |row| &row.range)
+        overlapping(&self.rows, &range, |row| &row.range)
     }
 
     /// Gives code that has no rows the state at another address.
     pub fn inherit(&mut self, range: Range<u64>, from: u64) -> Option<()> {
-        let state = self.at(from)?.state.clone();
-        self.0.insert(self.0.partition_point(|row| row.range.start < range.start), Row { range, state });
+        let state = self.at(from)?;
+        self.rows
+            .insert(self.rows.partition_point(|row| row.range.start < range.start), Row { range, state });
         Some(())
+    }
+
+    /// Keeps only the states, once every instruction carries its own.
+    pub fn forget_addresses(&mut self) {
+        self.rows = Vec::new();
+        spare::release(&mut self.states);
     }
 }

@@ -2,8 +2,7 @@
 
 use gimli::{CfaRule, UnwindExpression};
 
-use super::cfi::{Rule, UnwindState};
-use super::frames::Prelude;
+use super::cfi::{Prelude, Rule, UnwindState};
 use super::pointer::{push_signed, push_unsigned};
 
 /// Writes the program of one FDE.

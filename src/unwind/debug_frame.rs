@@ -2,9 +2,8 @@
 
 use gimli::{BaseAddresses, DebugFrame, FrameDescriptionEntry, UnwindContext};
 
-use super::cfi::Rows;
+use super::cfi::{Prelude, Rows};
 use super::cfi_encoder::CfiEncoder;
-use super::frames::Prelude;
 use super::pointer::Slice;
 use crate::arch::Facts;
 
@@ -22,11 +21,11 @@ impl<'a> DebugRows<'a> {
         (section, bytes): (&DebugFrame<Slice>, &'a [u8]),
         fdes: &[FrameDescriptionEntry<Slice>],
     ) -> Option<Self> {
-        let (bases, mut context, mut rows) =
-            (BaseAddresses::default(), UnwindContext::new(), Rows::default());
+        let bases = BaseAddresses::default();
         let prelude = Prelude::new(section, &bases, fdes.first()?.cie(), facts)?;
+        let (mut context, mut rows) = (UnwindContext::new(), Rows::new(&prelude));
         for fde in fdes {
-            rows.append(fde.rows(section, &bases, &mut context).ok()?, fde.end_address(), &prelude).ok()?;
+            rows.append(fde.rows(section, &bases, &mut context).ok()?, fde.end_address()).ok()?;
         }
         Some(DebugRows { rows, section: bytes, prelude })
     }

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use gimli::{DwEhPe, EhFrame, UnwindSection};
+use gimli::{DwEhPe, EhFrame, UnwindContext, UnwindSection};
 
-use super::cfi::{Row, UnwindState};
+use super::cfi::{Prelude, Rows, UnwindState};
 use super::pointer::{self, Cursor, Slice};
 use crate::arch::Facts;
 use crate::base::sorted::starting_in;
@@ -29,14 +29,6 @@ pub(super) struct Cie<'a> {
     pub personality: Option<Personality>,
     /// Absent if new FDEs cannot use it.
     pub prelude: Option<Prelude>,
-}
-
-/// What a CIE sets up for the programs of its FDEs.
-pub(super) struct Prelude {
-    pub code_factor: u64,
-    pub data_factor: i64,
-    return_register: gimli::Register,
-    pub state: UnwindState,
 }
 
 #[derive(Clone, Copy)]
@@ -121,7 +113,19 @@ impl<'a> Frames<'a> {
         Prelude::new(&self.section, &self.bases(), &cie, facts)
     }
 
-    pub(super) fn bases(&self) -> gimli::BaseAddresses {
+    /// The rows of a function's FDEs, under the state that `cie` sets up.
+    pub(super) fn rows(&self, cie: usize, fdes: &[&Fde]) -> Option<Rows> {
+        let (bases, mut context) = (self.bases(), UnwindContext::new());
+        let mut rows = Rows::new(self.cies[cie].prelude.as_ref()?);
+        for fde in fdes {
+            let offset = fde.record.start.into();
+            let entry = self.section.fde_from_offset(&bases, offset, EhFrame::cie_from_offset).ok()?;
+            rows.append(entry.rows(&self.section, &bases, &mut context).ok()?, fde.range.end).ok()?;
+        }
+        Some(rows)
+    }
+
+    fn bases(&self) -> gimli::BaseAddresses {
         gimli::BaseAddresses::default().set_eh_frame(self.address)
     }
 
@@ -137,24 +141,6 @@ impl<'a> Frames<'a> {
     /// The FDEs that start in a range.
     pub fn fdes_in(&self, range: &Range<u64>) -> &[Fde] {
         starting_in(&self.fdes, range, |fde| fde.range.start)
-    }
-}
-
-impl Prelude {
-    pub fn new<'a>(
-        section: &impl UnwindSection<Slice<'a>>,
-        bases: &gimli::BaseAddresses,
-        cie: &gimli::CommonInformationEntry<Slice<'a>>,
-        facts: &Facts,
-    ) -> Option<Prelude> {
-        let can_advance = facts.instruction_alignment.is_multiple_of(cie.code_alignment_factor());
-        Some(Prelude {
-            code_factor: cie.code_alignment_factor(),
-            data_factor: cie.data_alignment_factor(),
-            return_register: cie.return_address_register(),
-            state: UnwindState::initial(section, bases, cie)
-                .filter(|_| can_advance && !cie.is_signal_trampoline())?,
-        })
     }
 }
 
@@ -208,7 +194,7 @@ impl<'a> Cie<'a> {
         traits(self).is_some() && traits(self) == traits(other)
     }
 
-    pub fn has_entry_cfa(&self, row: &Row) -> bool {
-        self.prelude.as_ref().is_some_and(|prelude| prelude.state.cfa == row.state.cfa)
+    pub fn has_entry_cfa(&self, state: &UnwindState) -> bool {
+        self.prelude.as_ref().is_some_and(|prelude| prelude.state.cfa == state.cfa)
     }
 }

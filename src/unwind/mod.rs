@@ -10,7 +10,7 @@ mod pointer;
 
 use std::ops::Range;
 
-pub use cfi::Rows;
+pub use cfi::{Rows, StateId};
 pub use cfi_encoder::CfiEncoder;
 pub use debug_frame::DebugRows;
 pub use eh_frame::{EhFrameEncoder, NewFde};
@@ -42,18 +42,17 @@ impl Unwind {
         if !fdes.iter().all(agrees) || fdes.windows(2).any(|pair| pair[0].range.end > pair[1].range.start) {
             return Err(Reason::UnwindTable);
         }
-        let rows = Rows::read(frames, &fdes).map_err(|_| Reason::UnwindTable)?;
+        let rows = frames.rows(model.cie, &fdes).ok_or(Reason::UnwindTable)?;
         let handlers =
             model.lsda.map(|_| Handlers::read(image, &fdes).ok_or(Reason::ExceptionTable)).transpose()?;
         Ok(Some(Unwind { cie: model.cie, rows, handlers }))
     }
 
-    /// For code that hotlink makes up, which runs between a call and the callee's first instruction. All of it
-    /// has address 0 as its origin.
+    /// For code that hotlink makes up, which runs between a call and the callee's first instruction.
     pub fn frameless(frames: &Frames) -> Option<Unwind> {
         frames.cies.iter().enumerate().filter(|(_, cie)| cie.personality.is_none()).find_map(
             |(index, cie)| {
-                let rows = Rows::uniform(0..1, &cie.prelude.as_ref()?.state)?;
+                let rows = Rows::new(cie.prelude.as_ref().filter(|prelude| !prelude.state.is_outermost())?);
                 Some(Unwind { cie: index, rows, handlers: None })
             },
         )
@@ -66,14 +65,13 @@ impl Unwind {
     }
 
     /// Whether all its instructions unwind as a function's first does, and none catches anything.
-    pub fn is_trivial(&self, frames: &Frames) -> bool {
-        let initial = frames.cies[self.cie].prelude.as_ref().map(|prelude| &prelude.state);
+    pub fn is_trivial(&self) -> bool {
         self.handlers.is_none()
-            && self.rows.overlapping(0..u64::MAX).iter().all(|row| Some(&row.state) == initial)
+            && self.rows.overlapping(0..u64::MAX).iter().all(|row| row.state == StateId::default())
     }
 
     /// Whether the stack is as it is at a function's entry.
     pub fn has_no_frame_at(&self, frames: &Frames, address: u64) -> bool {
-        self.rows.at(address).is_some_and(|row| frames.cies[self.cie].has_entry_cfa(row))
+        self.rows.at(address).is_some_and(|id| frames.cies[self.cie].has_entry_cfa(self.rows.state(id)))
     }
 }

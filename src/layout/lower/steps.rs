@@ -3,130 +3,137 @@
 use super::Lowering;
 use crate::arch::{Flow, Insn, Operand, Register, Transfer, Usage};
 use crate::base::Reason;
-use crate::ir::{Block, Borrowed, Inserted, Liveness, NewCode, Source, Step};
+use crate::ir::{BlockId, Borrowed, FrameState, Inserted, Liveness, NewCode, Origin, StepKind};
 use crate::layout::body::Link;
 use crate::layout::{Content, Item, Target};
 
-/// An item in place of one of the function's instructions.
-pub(super) fn standing_for(insn: &Insn, source: Source, content: Content) -> Item {
-    let is_duplicate = source == Source::Duplicate;
-    let origin_len = if is_duplicate { 0 } else { insn.len.into() };
-    Item { origin_len, size: insn.len.into(), is_duplicate, ..Item::new(insn.address, content) }
+/// The step that is being lowered.
+#[derive(Clone, Copy)]
+struct Here {
+    block: BlockId,
+    index: usize,
+    origin: Origin,
+    frame: FrameState,
 }
 
 impl Lowering<'_> {
-    pub(super) fn lower_steps(&mut self, block: &Block) -> Result<(), Reason> {
-        let graph = self.graph;
+    pub(super) fn lower_steps(&mut self, id: BlockId) -> Result<(), Reason> {
+        let (graph, block) = (self.graph, &self.graph[id]);
         let operands = &graph.code.operands;
         let mut operands = &operands[operands.partition_point(|operand| operand.insn < block.range.start)..];
-        for step in &block.steps {
-            match *step {
-                Step::Input(index) => {
+        for (index, step) in block.steps.iter().enumerate() {
+            let here = Here { block: id, index, origin: graph.origin(step), frame: step.frame };
+            match step.kind {
+                StepKind::Input(index) => {
                     let insn = &graph.code.insns[index as usize];
                     operands = &operands
                         [operands.iter().take_while(|operand| operand.insn < insn.address).count()..];
                     let count = operands.iter().take_while(|operand| operand.insn == insn.address).count();
-                    self.lead_in(insn, insn.address);
-                    self.lower_insn(block, insn, &operands[..count])?;
+                    self.lower_insn(here, insn, &operands[..count])?;
                 }
-                Step::Borrowed(index) => self.lower_borrowed(block, &graph.borrowed[index as usize])?,
-                Step::Inserted(index) => self.lower_inserted(&graph.inserted[index as usize])?,
-                Step::Edited(index, bytes) => self.push(standing_for(
-                    &graph.code.insns[index as usize],
-                    block.source,
-                    Content::Edited(bytes),
-                )),
+                StepKind::Borrowed(index) => self.lower_borrowed(here, &graph.borrowed[index as usize])?,
+                StepKind::Inserted(index) => self.lower_inserted(here, &graph.inserted[index as usize])?,
+                StepKind::Edited(_, bytes) => self.push_step(here, Content::Edited(bytes)),
             }
         }
         Ok(())
+    }
+
+    fn push_step(&mut self, here: Here, content: Content) {
+        let is_duplicate = self.graph[here.block].is_duplicate;
+        self.push(Item { is_duplicate, ..Item::new(here.origin, content) }, here.frame);
     }
 
     /// The input is taken to be free of errata, so only an instruction with a new predecessor is at risk.
-    fn lead_in(&mut self, insn: &Insn, origin: u64) {
+    fn lead_in(&mut self, here: Here, insn: &Insn) {
         if self.runs_on_at.is_some_and(|address| address != insn.address)
             && self.program.arch.needs_lead_in(self.program.image.bytes_in(insn.range()))
         {
-            self.push_nop(origin);
+            self.push(Item::new(here.origin.as_new(), self.nop()), here.frame);
         }
     }
 
-    fn lower_insn(&mut self, block: &Block, insn: &Insn, operands: &[Operand]) -> Result<(), Reason> {
-        let item = |content| standing_for(insn, block.source, content);
+    /// For an instruction that has the bytes of its origin.
+    fn lower_insn(&mut self, here: Here, insn: &Insn, operands: &[Operand]) -> Result<(), Reason> {
         if insn.flow == Flow::Call {
             let transfer = self.program.arch.transfer(self.program.image.bytes_in(insn.range()));
-            self.push_call(item(Content::Copy), transfer, insn.target, block.count);
+            self.push_call(here, transfer, insn.target);
             return Ok(());
         }
-        if block.source == Source::Duplicate {
-            let content = self.borrow(insn, operands.first())?;
-            self.push(item(content));
-            return Ok(());
-        }
+        self.lead_in(here, insn);
         let first = self.body.links.len();
-        self.link(insn, operands)?;
-        let can_extend = self.can_extend;
-        match (self.body.links.len() - first, self.items().last_mut()) {
-            (0, Some(last)) if can_extend && last.origin_range().end == insn.address => {
-                last.origin_len += u32::from(insn.len);
-                last.size = last.origin_len;
-                self.runs_on_at = Some(insn.end());
-            }
-            (0, _) => {
-                self.push(item(Content::Copy));
-                self.can_extend = true;
-            }
-            (count, _) => {
+        self.link(here, operands)?;
+        match self.body.links.len() - first {
+            0 => self.copy(here),
+            count => {
                 if let Some(&label) = self.anchors.get(&insn.address) {
                     self.bind(label);
                 }
-                self.push(item(Content::Linked { first: first as u32, count: count as u8 }));
+                self.push_step(here, Content::Linked { first: first as u32, count: count as u8 });
             }
         }
         Ok(())
+    }
+
+    /// Instructions that follow each other in the input share an item. Those of a duplicate do not, so that the
+    /// duplicates of an instruction all have the same extent.
+    fn copy(&mut self, here: Here) {
+        let Here { origin, frame, .. } = here;
+        let can_extend = self.can_extend;
+        let part = self.part();
+        let follows = |last: &&mut Item| {
+            (last.origin.range().end, last.origin.inlined) == (origin.address, origin.inlined)
+                && last.origin.len.checked_add(origin.len).is_some()
+        };
+        if let Some(last) = part.items.last_mut().filter(|last| can_extend && follows(last)) {
+            let offset = last.origin.len;
+            last.origin.len += origin.len;
+            last.size = last.origin.len.into();
+            part.set_frame(offset, frame);
+            self.runs_on_at = Some(origin.range().end);
+        } else {
+            self.push_step(here, Content::Copy);
+            self.can_extend = !self.graph[here.block].is_duplicate;
+        }
     }
 
     fn lower_borrowed(
         &mut self,
-        block: &Block,
-        Borrowed { insn, operand, call }: &Borrowed,
+        here: Here,
+        Borrowed { insn, operand, origin }: &Borrowed,
     ) -> Result<(), Reason> {
-        // An unwinder looks a call up by its last byte.
-        let origin = call.end() - 1;
+        let operands = operand.as_slice();
         if insn.flow == Flow::Call {
-            let transfer = self.program.arch.facts().plain_call;
-            self.push_call(Item::new(origin, Content::Copy), transfer, insn.target, block.count);
-            return Ok(());
+            self.push_call(here, self.program.arch.facts().plain_call, insn.target);
+        } else if insn.is_call() || origin.range() != insn.range() {
+            self.lead_in(here, insn);
+            let link = self.link_one(here, operands)?;
+            self.push_step(
+                here,
+                Content::Borrowed { from: insn.address, len: insn.len, is_call: insn.is_call(), link },
+            );
+        } else {
+            self.lower_insn(here, insn, operands)?;
         }
-        self.lead_in(insn, origin);
-        let item = Item::new(origin, self.borrow(insn, operand.as_ref())?);
-        self.push(match insn.is_call() && block.source == Source::Own {
-            true => Item { origin: call.address, origin_len: call.len.into(), ..item },
-            false => item,
-        });
         Ok(())
     }
 
-    fn borrow(&mut self, insn: &Insn, operand: Option<&Operand>) -> Result<Content, Reason> {
-        let link = self.link_one(insn, operand.map_or(&[], std::slice::from_ref))?;
-        Ok(Content::Borrowed { from: insn.address, len: insn.len, is_call: insn.is_call(), link })
-    }
-
-    fn push_call(&mut self, place: Item, transfer: Transfer, callee: u64, count: u64) {
-        let content =
-            Content::Transfer { transfer, target: Target::of_transfer(self.program, callee), scratch: None };
+    fn push_call(&mut self, here: Here, transfer: Transfer, callee: u64) {
+        let count = self.graph[here.block].count;
         self.weigh(count, count);
-        self.push(Item { size: 0, content, ..place });
+        let target = Target::of_transfer(self.program, callee);
+        self.push_step(here, Content::Transfer { transfer, target, scratch: None });
     }
 
     /// For an instruction that has one operand at most.
-    fn link_one(&mut self, insn: &Insn, operands: &[Operand]) -> Result<Option<u32>, Reason> {
+    fn link_one(&mut self, here: Here, operands: &[Operand]) -> Result<Option<u32>, Reason> {
         let first = self.body.links.len();
-        self.link(insn, operands)?;
+        self.link(here, operands)?;
         Ok((first < self.body.links.len()).then_some(first as u32))
     }
 
     /// Adds a link for each operand that depends on where something is.
-    fn link(&mut self, insn: &Insn, operands: &[Operand]) -> Result<(), Reason> {
+    fn link(&mut self, here: Here, operands: &[Operand]) -> Result<(), Reason> {
         for operand in operands {
             let target = self.operand_target(operand);
             if operand.anchor != 0 || !matches!(target, Target::Fixed(_)) {
@@ -134,7 +141,7 @@ impl Lowering<'_> {
                     self.anchors.get(&operand.anchor).copied().filter(|_| operand.anchor != operand.insn);
                 let scratch = operand
                     .needs_scratch
-                    .then(|| self.scratch_for_load(insn).ok_or(Reason::NoScratchRegister))
+                    .then(|| self.scratch_for_load(here).ok_or(Reason::NoScratchRegister))
                     .transpose()?;
                 self.body.links.push(Link { operand: *operand, target, anchor, scratch });
             }
@@ -142,20 +149,21 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn lower_inserted(&mut self, inserted: &Inserted) -> Result<(), Reason> {
+    fn lower_inserted(&mut self, here: Here, inserted: &Inserted) -> Result<(), Reason> {
         let code = &self.graph.code;
-        let mut link = None;
-        if let NewCode::Capture { .. } = inserted.code
-            && let Some(index) = code.index_of(inserted.origin)
-        {
-            link = self.link_one(&code.insns[index], &code.operands[code.operands_of(inserted.origin)])?;
-        }
-        self.push(Item::inserted(inserted, link));
+        let link = match inserted.code {
+            NewCode::Capture { .. } => {
+                self.link_one(here, &code.operands[code.operands_of(inserted.origin)])?
+            }
+            _ => None,
+        };
+        self.push(Item::inserted(inserted, link), here.frame);
         Ok(())
     }
 
-    fn scratch_for_load(&self, insn: &Insn) -> Option<Register> {
-        Liveness::at(self.program, insn.address, self.program.arch.facts().general_scratch).dead.first()
+    fn scratch_for_load(&self, here: Here) -> Option<Register> {
+        let candidates = self.program.arch.facts().general_scratch;
+        Liveness::before_step(self.program, self.graph, here.block, here.index, candidates).dead.first()
     }
 
     fn operand_target(&self, operand: &Operand) -> Target {

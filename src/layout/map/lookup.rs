@@ -62,24 +62,21 @@ impl Piece {
 }
 
 impl Pieces {
-    fn new(program: &Program, body: &Body) -> Pieces {
+    fn new(body: &Body) -> Pieces {
         let (mut original, mut new) = (Vec::<Piece>::new(), Vec::new());
-        let function = program.function(body.function.expect("a fragment belongs to a function"));
-        for span in body.hot.spans().chain(body.cold.spans()) {
-            let keeps_size = span.old.end - span.old.start == span.new.end - span.new.start;
+        for span in body.hot.spans().chain(body.cold.spans()).map(|span| span.outermost(body)) {
+            let old = span.origin.range();
+            let keeps_size = old.end - old.start == span.new.end - span.new.start;
             match original.last_mut() {
-                _ if span.old.is_empty() => {
-                    // The jump that replaces a fall into the next function still belongs to this one.
-                    let origin = span.old.start - u64::from(!function.contains(span.old.start));
-                    let role = if span.is_duplicate { Role::Duplicate } else { Role::Inserted };
-                    new.push(Piece { old: origin..origin + 1, new: span.new, role });
+                _ if !span.is_principal() => {
+                    let role =
+                        if span.is_duplicate && !old.is_empty() { Role::Duplicate } else { Role::Inserted };
+                    new.push(Piece { old: old.start..old.start + 1, new: span.new, role });
                 }
-                Some(last)
-                    if keeps_size && (last.old.end, last.new.end) == (span.old.start, span.new.start) =>
-                {
-                    (last.old.end, last.new.end) = (span.old.end, span.new.end);
+                Some(last) if keeps_size && (last.old.end, last.new.end) == (old.start, span.new.start) => {
+                    (last.old.end, last.new.end) = (old.end, span.new.end);
                 }
-                _ => original.push(Piece { old: span.old, new: span.new, role: Role::Original }),
+                _ => original.push(Piece { old, new: span.new, role: Role::Original }),
             }
         }
         let stubs = body.stubs.iter().map(|stub| (stub.address..stub.address + 1, stub.range()));
@@ -122,7 +119,7 @@ impl<'a> AddressMap<'a> {
     }
 
     fn pieces_of(&self, body: usize) -> &Pieces {
-        self.pieces[body].get_or_init(|| Pieces::new(self.program, &self.layout.bodies[body]))
+        self.pieces[body].get_or_init(|| Pieces::new(&self.layout.bodies[body]))
     }
 
     /// Whether a range has moved code, or starts in it.

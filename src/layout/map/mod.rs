@@ -7,33 +7,37 @@ use std::ops::Range;
 
 pub use lookup::{AddressMap, Piece, Role};
 
+use crate::ir::Origin;
 use crate::layout::{Body, Content, Part};
 
 /// A stretch of output code, and the input that it stands for.
 #[derive(Clone, Debug)]
 pub struct Span {
-    /// Empty for new code, which runs in the state that the input has at that address.
-    pub old: Range<u64>,
+    pub origin: Origin,
     pub new: Range<u64>,
     /// Whether it is a copy of any number of instructions. Otherwise it is one, and only its ends correspond.
     pub is_copy: bool,
-    /// Whether it is a second copy of the instruction at `old`, which is empty.
+    /// Whether its origin has another copy in this function, which is the one that pointers and probes follow.
     pub is_duplicate: bool,
-    /// How many bytes of stack new code holds while it runs.
-    pub depth: u16,
 }
 
 impl Span {
     /// The output for the part of `old` that lies in this span.
     pub fn project(&self, old: &Range<u64>) -> Range<u64> {
-        let at =
-            |address: u64| self.new.start + (address.clamp(self.old.start, self.old.end) - self.old.start);
+        let Range { start, end } = self.origin.range();
+        let at = |address: u64| self.new.start + (address.clamp(start, end) - start);
         if self.is_copy { at(old.start)..at(old.end) } else { self.new.clone() }
     }
 
-    /// The input addresses whose state it has.
-    pub fn origins(&self) -> Range<u64> {
-        if self.is_copy { self.old.clone() } else { self.old.start..self.old.start + 1 }
+    /// Whether it is the one place that the function's own instructions have moved to.
+    pub fn is_principal(&self) -> bool {
+        !self.origin.is_new() && self.origin.inlined.is_none() && !self.is_duplicate
+    }
+
+    /// As the tables of the function that it lies in see it; see [`crate::ir::InlinedCalls::outermost`].
+    pub fn outermost(self, body: &Body) -> Span {
+        let origin = body.inlined.outermost(self.origin);
+        Span { origin, is_copy: self.is_copy && !origin.is_new(), ..self }
     }
 }
 
@@ -44,16 +48,10 @@ impl Part {
         let spans = self.items.iter().flat_map(move |item| {
             let new = self.address_of(item)..self.address_of(item) + u64::from(item.size);
             let gap = std::mem::replace(&mut end, new.end)..new.start;
-            let span = Span {
-                old: item.origin_range(),
-                new,
-                is_copy: matches!(item.content, Content::Copy),
-                is_duplicate: item.is_duplicate,
-                depth: item.depth,
-            };
+            let (origin, is_copy) = (item.origin, matches!(item.content, Content::Copy));
             [
-                Span { old: item.origin..item.origin, new: gap, is_copy: false, is_duplicate: false, ..span },
-                span,
+                Span { origin: origin.as_new(), new: gap, is_copy: false, is_duplicate: false },
+                Span { origin, new, is_copy, is_duplicate: item.is_duplicate && !origin.is_new() },
             ]
         });
         spans.filter(|span| !span.new.is_empty())
@@ -66,14 +64,14 @@ pub struct FunctionMap(Vec<Span>);
 impl FunctionMap {
     pub fn new(body: &Body) -> Self {
         let mut spans: Vec<Span> =
-            body.hot.spans().chain(body.cold.spans()).filter(|span| !span.old.is_empty()).collect();
-        spans.sort_unstable_by_key(|span| span.old.start);
+            body.hot.spans().chain(body.cold.spans()).filter(Span::is_principal).collect();
+        spans.sort_unstable_by_key(|span| span.origin.address);
         FunctionMap(spans)
     }
 
     /// Where the instruction at `address` went, unless it was dropped.
     pub fn translate(&self, address: u64) -> Option<u64> {
-        let span = self.0.get(self.0.partition_point(|span| span.old.end <= address))?;
-        span.old.contains(&address).then(|| span.project(&(address..address)).start)
+        let span = self.0.get(self.0.partition_point(|span| span.origin.range().end <= address))?;
+        span.origin.range().contains(&address).then(|| span.project(&(address..address)).start)
     }
 }

@@ -1,19 +1,41 @@
-//! The unwind state of new code.
+//! The unwind rules of new code.
 
 use crate::arch::Facts;
-use crate::layout::Part;
+use crate::ir::FrameState;
+use crate::layout::{Body, Part};
 use crate::unwind::{CfiEncoder, Rows};
 
 impl Part {
-    /// Gives each piece of a part the state that it had.
-    pub fn describe_frames(&self, facts: &Facts, rows: &Rows, cfi: &mut CfiEncoder) {
-        for span in self.spans() {
-            for row in rows.overlapping(span.origins()) {
-                let address = span.project(&row.range).start;
-                match span.depth {
-                    0 => cfi.set(address, &row.state),
-                    depth => cfi.set(address, &row.state.deeper(facts.dwarf_stack_pointer, depth)),
-                }
+    /// Each address at which the state changes, and the new state.
+    fn frame_changes(&self) -> impl Iterator<Item = (u64, FrameState)> {
+        self.frames.iter().map(|change| {
+            let (before, rest) = self.items.split_at(change.item as usize);
+            let address = match change.offset {
+                0 => before.last().map_or(self.address, |last| self.address_of(last) + u64::from(last.size)),
+                offset => self.address_of(&rest[0]) + u64::from(offset),
+            };
+            (address, change.frame)
+        })
+    }
+
+    /// Encodes the states that its instructions carry. `states` are their function's.
+    pub fn describe_frames(&self, facts: &Facts, states: &Rows, cfi: &mut CfiEncoder) {
+        for (address, FrameState { rules, depth }) in self.frame_changes() {
+            cfi.set(address, &states.state(rules).deeper(facts.dwarf_stack_pointer, depth));
+        }
+    }
+
+    /// For `.debug_frame`, which passes do not read: each instruction gets the rules that its origin has there.
+    pub fn describe_frames_by_origin(&self, facts: &Facts, body: &Body, rows: &Rows, cfi: &mut CfiEncoder) {
+        let (mut changes, mut depth) = (self.frame_changes().peekable(), 0);
+        for span in self.spans().map(|span| span.outermost(body)) {
+            while let Some((_, frame)) = changes.next_if(|&(address, _)| address <= span.new.start) {
+                depth = frame.depth;
+            }
+            let old = span.origin.range();
+            for row in rows.overlapping(old.start..if span.is_copy { old.end } else { old.start + 1 }) {
+                let state = rows.state(row.state).deeper(facts.dwarf_stack_pointer, depth);
+                cfi.set(span.project(&row.range).start, &state);
             }
         }
     }

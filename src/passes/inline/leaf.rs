@@ -26,15 +26,14 @@ pub struct Leaf {
 
 pub struct Leaves<'a> {
     program: &'a Program<'a>,
-    debug: &'a (dyn Fn(u64) -> bool + Sync),
     load: Load<'a>,
     /// By function. Only those that some call asks about are lifted.
     known: Vec<OnceLock<Option<Box<Leaf>>>>,
 }
 
 impl<'a> Leaves<'a> {
-    pub fn new(program: &'a Program, debug: &'a (dyn Fn(u64) -> bool + Sync), load: Load<'a>) -> Self {
-        Leaves { program, debug, load, known: program.functions.iter().map(|_| OnceLock::new()).collect() }
+    pub fn new(program: &'a Program, load: Load<'a>) -> Self {
+        Leaves { program, load, known: program.functions.iter().map(|_| OnceLock::new()).collect() }
     }
 
     pub fn at(&self, address: u64) -> Option<&Leaf> {
@@ -44,8 +43,8 @@ impl<'a> Leaves<'a> {
 
     fn read(&self, id: FunctionId) -> Option<Leaf> {
         let (program, function) = (self.program, self.program.function(id));
-        // A debugger would neither stop in the copies nor show them as calls. Nor would a tracer see a marker.
-        let is_watched = (self.debug)(function.address()) || !function.markers.is_empty();
+        // A tracer would not see a marker in the copies.
+        let is_watched = !function.markers.is_empty();
         if is_watched || function.size() > LARGEST || function.entries.len() > 1 || program.makes_calls(id) {
             return None;
         }
@@ -55,7 +54,7 @@ impl<'a> Leaves<'a> {
             return None;
         }
         let (mut graph, entered) = (self.load)(id)?;
-        if graph.unwind.as_ref().is_some_and(|unwind| !unwind.is_trivial(program.frames))
+        if graph.unwind.as_ref().is_some_and(|unwind| !unwind.is_trivial())
             || graph.landings().count() > 1
             || !graph.code.atomics.is_empty()
             || graph.code.has_pairs()

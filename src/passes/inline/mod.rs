@@ -11,9 +11,10 @@ use foldhash::HashSet;
 pub use leaf::{Leaves, can_borrow};
 
 use super::Price;
-use crate::arch::{Flow, Insn};
+use crate::arch::{Flow, Insn, Operand};
 use crate::ir::{
-    Block, BlockId, Borrowed, CallCount, Destination, Edge, Exit, Graph, Liveness, Source, Steps,
+    Block, BlockId, Borrowed, CallCount, Destination, Edge, Exit, FrameState, Graph, InlineId, InlinedCall,
+    Liveness, Origin, Step, Steps,
 };
 use crate::program::{FunctionId, Program};
 use leaf::Leaf;
@@ -27,6 +28,9 @@ struct Site<'s> {
     leaf: &'s Leaf,
     /// The caller's own instruction.
     call: Insn,
+    inlined: InlineId,
+    /// That of the call, since a leaf has no frame.
+    frame: FrameState,
     count: u64,
     /// What follows the call.
     rest: BlockId,
@@ -37,7 +41,7 @@ struct Site<'s> {
 /// Returns each callee with how often the copy runs.
 pub fn run(program: &Program, leaves: &Leaves, price: Price, graph: &mut Graph) -> Vec<(FunctionId, u64)> {
     let mut room = program.function(graph.function).size().max(LEAST_ROOM);
-    let (mut inlined, mut sites) = (Vec::new(), HashSet::default());
+    let (mut callees, mut sites) = (Vec::new(), HashSet::default());
     let mut next = 0;
     // Added blocks get their turn too.
     while let Some(block) = graph.blocks.get(next) {
@@ -51,20 +55,25 @@ pub fn run(program: &Program, leaves: &Leaves, price: Price, graph: &mut Graph) 
             let Some((call, own_call)) = graph.call_in(&graph[id].steps[index]) else { continue };
             let Some(leaf) = leaves.at(call.target).filter(|leaf| leaf.size < room) else { continue };
             let cost = (leaf.hot_size + (leaf.size - leaf.hot_size) / 4).saturating_sub(own_call.len.into());
-            if !price.is_worth(2.0 * count as f64, cost) || !can_replace(program, graph, &own_call) {
+            if !price.is_worth(2.0 * count as f64, cost)
+                || graph.inlined.is_full()
+                || !can_replace(program, graph, &own_call)
+            {
                 continue;
             }
             room -= leaf.size + 1;
-            let rest = split(graph, id, index, own_call);
+            let rest = split(graph, id, index);
+            let (origin, frame) = (graph[id].exit_origin, graph[id].exit_frame);
+            let inlined = graph.inlined.add(InlinedCall { call: origin, callee: leaf.graph.function });
             let first = graph.blocks.len() as u32;
-            Site { graph, leaf, call: own_call, count, rest, first }.copy();
+            Site { graph, leaf, call: own_call, inlined, frame, count, rest, first }.copy();
             graph[id].exit = Exit::Goto(Edge { to: Destination::Block(BlockId(first)), count });
-            inlined.push((leaf.graph.function, count));
+            callees.push((leaf.graph.function, count));
             sites.insert(call.address);
         }
     }
     graph.calls.retain(|call| !sites.contains(&call.site));
-    inlined
+    callees
 }
 
 fn can_replace(program: &Program, graph: &Graph, call: &Insn) -> bool {
@@ -76,21 +85,20 @@ fn can_replace(program: &Program, graph: &Graph, call: &Insn) -> bool {
         && Liveness::at(program, call.end(), link).unread == link
 }
 
-/// Ends a block before the call at `index`, and returns a block for the rest.
-fn split(graph: &mut Graph, id: BlockId, index: usize, call: Insn) -> BlockId {
+/// Makes the call at `index` the exit of its block, and returns a block for the rest.
+fn split(graph: &mut Graph, id: BlockId, index: usize) -> BlockId {
+    let call = graph[id].steps[index];
+    let (origin, insn) = (graph.origin(&call), graph.insn(&call).copied());
     let block = &mut graph[id];
     let steps = block.steps.drain(index + 1..).collect();
     block.steps.pop();
     let exit = std::mem::replace(&mut block.exit, Exit::Unreachable);
+    let Block { terminator, exit_origin, exit_frame, count, .. } = *block;
     let mut rest =
-        Block { source: block.source, count: block.count, ..Block::new(block.range.clone(), steps, exit) };
-    match block.source {
-        Source::Own => {
-            (block.range.end, rest.range.start) = (call.end(), call.end());
-            rest.terminator = block.terminator.replace(call);
-        }
-        // A tail call is the last that its block does, and the caller's code says what is needed after it.
-        _ => rest.source = Source::Callee(call.end()),
+        Block { terminator, exit_origin, exit_frame, count, ..Block::new(block.range.clone(), steps, exit) };
+    (block.terminator, block.exit_origin, block.exit_frame) = (insn, origin, call.frame);
+    if origin.inlined.is_none() {
+        (block.range.end, rest.range.start) = (origin.range().end, origin.range().end);
     }
     graph.add_block(rest)
 }
@@ -102,8 +110,19 @@ impl Site<'_> {
         share.div_ceil(self.leaf.entered.max(1).into()).try_into().unwrap_or(u64::MAX)
     }
 
-    fn block(&self, address: u64, count: u64, exit: Exit) -> Block {
-        Block { source: Source::Callee(address), count, ..Block::new(self.call.range(), Steps::new(), exit) }
+    /// The origin of a copy of the leaf's code.
+    fn origin(&self, in_leaf: Origin) -> Origin {
+        Origin { inlined: Some(self.inlined), ..in_leaf }
+    }
+
+    /// A block that ends by going back to the caller.
+    fn block(&self, exit_origin: Origin, count: u64) -> Block {
+        let empty = Block::new(self.call.range(), Steps::new(), self.back(count));
+        Block { exit_origin: self.origin(exit_origin), exit_frame: self.frame, count, ..empty }
+    }
+
+    fn borrow(&mut self, insn: Insn, operand: Option<Operand>, origin: Origin) -> Step {
+        self.graph.borrow(Borrowed { insn, operand, origin: self.origin(origin) }, self.frame)
     }
 
     fn back(&self, count: u64) -> Exit {
@@ -119,17 +138,20 @@ impl Site<'_> {
         for &id in &self.leaf.blocks {
             let count =
                 self.share(callee[id].count).max(if id == callee.entries[0] { self.count } else { 0 });
-            let mut block = self.block(callee[id].range.start, count, self.back(count));
-            for &insn in
-                callee.insns(&callee[id]).filter(|insn| !matches!(insn.flow, Flow::Mark | Flow::Return))
-            {
+            let mut block = self.block(callee[id].exit_origin, count);
+            block.terminator = callee[id].terminator.filter(|insn| insn.flow == Flow::Branch);
+            for insn in callee.insns(&callee[id]) {
                 let operand = callee.code.operands[callee.code.operands_of(insn.address)].first().copied();
-                let flow = if insn.flow == Flow::IndirectJump { Flow::IndirectCall } else { insn.flow };
-                block.steps.push(self.graph.borrow(Borrowed {
-                    insn: Insn { flow, ..insn },
-                    operand,
-                    call: self.call,
-                }));
+                match insn.flow {
+                    Flow::Mark => {}
+                    Flow::Return => block.exit_origin = self.origin(Origin::of(insn)),
+                    Flow::IndirectJump => {
+                        let call = Insn { flow: Flow::IndirectCall, ..*insn };
+                        block.steps.push(self.borrow(call, operand, Origin::of(insn)));
+                        block.exit_origin = self.origin(Origin::of(insn).as_new());
+                    }
+                    _ => block.steps.push(self.borrow(*insn, operand, Origin::of(insn))),
+                }
             }
             self.graph.add_block(block);
         }
@@ -138,6 +160,10 @@ impl Site<'_> {
                 let mut exit = callee[id].exit.clone();
                 exit.edges_mut().for_each(|edge| *edge = self.copy_edge(&callee[id], *edge));
                 self.graph[copy].exit = exit;
+                // The call that a jump has become stands for it now.
+                if matches!(callee[id].exit, Exit::Goto(Edge { to: Destination::Outside(_), .. })) {
+                    self.graph[copy].exit_origin.len = 0;
+                }
             }
         }
         for call in &callee.calls {
@@ -155,10 +181,10 @@ impl Site<'_> {
         let to = match edge.to {
             Destination::Block(id) => self.copy_of(id).expect("a leaf has the blocks that it leads to"),
             Destination::Outside(target) => {
-                let address = from.terminator.map_or(from.range.end, |jump| jump.address);
-                let insn = Insn { address, target, len: self.call.len, flow: Flow::Call };
-                let mut block = self.block(target, count, self.back(count));
-                block.steps.push(self.graph.borrow(Borrowed { insn, operand: None, call: self.call }));
+                let (jump, len) = (from.exit_origin, self.call.len);
+                let call = Insn { address: jump.address, target, len, flow: Flow::Call };
+                let mut block = self.block(jump.as_new(), count);
+                block.steps.push(self.borrow(call, None, jump));
                 self.graph.add_block(block)
             }
         };
