@@ -43,6 +43,7 @@ pub use base::options::{BlockOrder, BuildId, FunctionOrder, HostOptions, Options
 use base::{SideFile, Stopwatch};
 use debug::DebugInfo;
 use elf::{Image, Plan};
+use emit::{Emitted, SymbolEdits};
 use layout::Layout;
 use pipeline::Moves;
 use program::Program;
@@ -58,6 +59,8 @@ pub struct Output {
     pub dependencies: Vec<PathBuf>,
     /// Those that are still to be written.
     pub(crate) side_files: Vec<SideFile>,
+    /// What became of the symbols, even if the image keeps none.
+    pub(crate) symbols: SymbolEdits,
 }
 
 /// Rewrites an ELF image that was linked with `-q`. Split DWARF that changes is written once all else has succeeded.
@@ -108,15 +111,16 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let layout =
         clock.stage("assign addresses", || Layout::new(&program, &plan, options, bodies, startup))?;
     let debug = clock.stage("update debug info", || debug.update(&program, &layout))?;
-    let image =
-        clock.stage("emit", || emit::emit(&program, &plan, options, &layout, counters, debug.sections))?;
+    let stamp = account.stamp(&program, &layout, options);
+    let Emitted { image, symbols } = clock
+        .stage("emit", || emit::emit(&program, &plan, options, &layout, counters, &stamp, debug.sections))?;
     if options.verify {
         clock.stage("verify", || verify::verify(bytes, &image))?;
     }
     report::conclude(&program, &layout, &account, clock.stages, options)?;
 
     let warnings = [warnings, debug.warnings].concat();
-    Ok(Output { image, warnings, dependencies, side_files: debug.side_files })
+    Ok(Output { image, warnings, dependencies, side_files: debug.side_files, symbols })
 }
 
 fn read_image<'a>(bytes: &'a [u8], options: &Options) -> Result<(Image<'a>, Box<dyn arch::Arch>, Plan)> {

@@ -8,6 +8,7 @@ mod reason;
 mod side_file;
 pub mod sorted;
 pub mod spare;
+pub mod stamp;
 mod stopwatch;
 
 pub use pass_options::Passes;

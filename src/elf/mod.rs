@@ -178,7 +178,7 @@ impl<'a> Image<'a> {
     /// Refuses what the rewrite would get wrong.
     pub fn check_rewritable(&self) -> Result<()> {
         let has = |name| self.section_named(name).is_some();
-        let cause = if has(CODE_SECTION) {
+        let cause = if has(CODE_SECTION) || has(crate::base::stamp::SECTION) {
             "hotlink has already rewritten this file; start from the plain link"
         } else if has(".note.bolt_info") || has(".bolt.org.text") {
             "BOLT has already rewritten this file; start from the plain link"

@@ -11,6 +11,9 @@ mod unwind;
 use foldhash::HashMap;
 use rayon::prelude::*;
 
+pub use elf::SymbolEdits;
+
+use crate::base::stamp::{self, Stamp};
 use crate::elf::{Access, CODE_SECTION, NewSection, Plan};
 use crate::layout::{DataAddresses, Layout, Target, too_large};
 use crate::program::Program;
@@ -22,6 +25,11 @@ use unwind::UnwindTables;
 /// Unwind tables, and x86-64 code, hold signed 32-bit distances.
 const LARGEST_SPAN: u64 = 1 << 31;
 
+pub struct Emitted {
+    pub image: Vec<u8>,
+    pub symbols: SymbolEdits,
+}
+
 /// `unloaded` are the sections that earlier stages made.
 pub fn emit(
     program: &Program,
@@ -29,8 +37,9 @@ pub fn emit(
     options: &Options,
     layout: &Layout,
     counters: Option<Counters>,
+    stamp: &Stamp,
     unloaded: Vec<NewSection>,
-) -> Result<Vec<u8>> {
+) -> Result<Emitted> {
     let code_size = layout.range.end - layout.range.start;
     let (mut writer, (unwind_tables, symbols)) = rayon::join(
         || Writer::new(program.image, plan, &options.host, 3 * code_size),
@@ -40,6 +49,7 @@ pub fn emit(
     writer.append_zeros(Access::Execute, CODE_SECTION, 64, code_size);
     let tables = code::write_jump_tables(layout, &mut writer);
     unwind_tables.write(program.frames, &mut writer);
+    writer.append(Access::Read, stamp::SECTION, 1, serde_json::to_vec(stamp).expect("a stamp is plain data"));
     let counters = counters.map(|counters| counters::append(program, layout, counters, &mut writer));
     if writer.end_address() - program.image.lowest_address() >= LARGEST_SPAN {
         return Err(too_large());
@@ -53,7 +63,7 @@ pub fn emit(
     for section in unloaded.into_iter().chain(code::list_reclaimed(layout)).chain(bat) {
         writer.set_unloaded(section);
     }
-    Ok(writer.finish(&symbols))
+    Ok(Emitted { image: writer.finish(&symbols), symbols })
 }
 
 /// The new address of everything that moved code names in a section that moves.

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::{Moves, each};
 use crate::base::Stopwatch;
+use crate::base::stamp::Purpose;
 use crate::ir::Graph;
 use crate::layout::{self, Body};
 use crate::passes::{self, arrange};
@@ -34,6 +35,6 @@ pub fn instrument<'a>(
         next += ledger.counters;
     }
     let (startup, counters) = runtime.finish(ledgers);
-    let account = Account { left, profile: None };
+    let account = Account { purpose: Purpose::Instrumented, left, profile: None };
     Ok(Moves { bodies, startup: Some(startup), counters: Some(counters), account, warnings: Vec::new() })
 }

@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use rayon::prelude::*;
 
 use super::{Moves, each};
+use crate::base::stamp::Purpose;
 use crate::base::{Reason, Stopwatch};
 use crate::ir::Graph;
 use crate::layout::{self, Body};
@@ -48,7 +49,7 @@ pub fn optimize<'a>(
     let bodies = functions.into_iter().map(|function| function.body).collect();
     let bodies =
         clock.stage("order functions", || layout::order_functions(bodies, options.reorder_functions));
-    let account = Account { left, profile: Some(profile) };
+    let account = Account { purpose: Purpose::Optimized, left, profile: Some(profile) };
     Moves { bodies, account, warnings, ..Moves::default() }.with_huge_pages(program, options)
 }
 

@@ -2,6 +2,7 @@
 
 use super::{Moves, each};
 use crate::base::Stopwatch;
+use crate::base::stamp::Purpose;
 use crate::ir::Graph;
 use crate::layout::{self, Body};
 use crate::passes::{Optimizer, Price, arrange};
@@ -27,6 +28,6 @@ pub fn shuffle<'a>(
     let (bodies, left) =
         clock.stage("lift and arrange blocks", || each::function(program, options, |_| true, build));
     let bodies = clock.stage("order functions", || layout::shuffle_functions(program, bodies, seed));
-    let account = Account { left, profile: None };
+    let account = Account { purpose: Purpose::Shuffled, left, profile: None };
     Moves { bodies, account, ..Moves::default() }.with_huge_pages(program, options)
 }

@@ -1,5 +1,6 @@
 //! What a rewrite did, for people and for scripts.
 
+mod account;
 mod html;
 mod stats;
 
@@ -7,6 +8,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
+pub use account::{Account, ProfileAccount};
 pub use stats::Stats;
 
 use crate::base::{Reason, Stage};
@@ -14,26 +16,6 @@ use crate::layout::{Layout, Part};
 use crate::profile::Fit;
 use crate::program::{FunctionId, Program};
 use crate::{Error, Options, Result};
-
-/// What a pipeline knows about its work that the layout does not.
-#[derive(Default)]
-pub struct Account {
-    pub left: Vec<(FunctionId, Reason)>,
-    pub profile: Option<ProfileAccount>,
-}
-
-pub struct ProfileAccount {
-    /// By function.
-    pub weights: Vec<u64>,
-    /// Of the functions that the program does not have.
-    pub homeless_weight: u64,
-    /// Of the code that has changed too much for its counts to be of use.
-    pub lost_weight: u64,
-    pub fit: Fit,
-    pub before: Stats,
-    /// Without the direct transfers, whose forms are not final yet.
-    pub after: Stats,
-}
 
 #[derive(Default, Serialize)]
 struct Report {
@@ -111,7 +93,11 @@ pub fn conclude(
     options: &Options,
 ) -> Result<()> {
     let profile = account.profile.as_ref();
-    let share = profile.map(|profile| ProfileShare::new(layout, profile));
+    let share = profile.map(|profile| ProfileShare {
+        weight: profile.weight(),
+        optimized_percent: profile.optimized_percent(layout),
+        fit: profile.fit,
+    });
     let mut report = Report { stages, profile: share, ..Report::default() };
     if let Some(path) = &options.report {
         let weight = |id: FunctionId| profile.map_or(0, |profile| profile.weights[id.index()]);
@@ -131,17 +117,6 @@ pub fn conclude(
             )))
         }
         _ => Ok(()),
-    }
-}
-
-impl ProfileShare {
-    fn new(layout: &Layout, profile: &ProfileAccount) -> ProfileShare {
-        let moved = layout.bodies.iter().filter_map(|body| Some(profile.weights[body.function?.index()]));
-        // A function whose counts no longer fit it has only been moved.
-        let optimized = moved.fold(0, u64::saturating_add).saturating_sub(profile.lost_weight);
-        let weight = profile.weights.iter().copied().fold(profile.homeless_weight, u64::saturating_add);
-        let optimized_percent = 100.0 * optimized as f64 / weight.max(1) as f64;
-        ProfileShare { weight, optimized_percent, fit: profile.fit }
     }
 }
 

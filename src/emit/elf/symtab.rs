@@ -10,6 +10,7 @@ use object::{U16, U32, U64};
 use crate::elf::{Symbol, SymbolTable};
 
 /// A local symbol that the output gains.
+#[derive(Debug)]
 pub struct NewSymbol {
     pub name: Vec<u8>,
     pub kind: elf::SymbolType,
@@ -18,7 +19,7 @@ pub struct NewSymbol {
     pub parent: u32,
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct SymbolEdits {
     /// By index in `.symtab`: the new extent, or `None` to drop the symbol.
     pub changed: HashMap<u32, Option<Range<u64>>>,
