@@ -39,8 +39,8 @@ fn command() -> Command {
     };
     let flag = |name| Arg::new(name).long(name).action(ArgAction::SetTrue);
     Options::command()
-        // The host acts on this one; it is here so that a misspelling of it gets a suggestion.
-        .arg(Arg::new("linker").long("linker"))
+        // The host acts on these; they are here so that a misspelling gets a suggestion.
+        .args(["linker", "expect"].map(|name| Arg::new(name).long(name)))
         .mut_args(prefixed)
         .args(["strip-all", "strip-debug", "discard-all", "gathered"].map(flag))
         .arg(Arg::new("build-id").long("build-id").value_parser(build_id))

@@ -210,6 +210,14 @@ impl From<Error> for hotlink_error {
     }
 }
 
+/// Turns a panic into an error that asks for a report.
+pub fn stop_panic<T, E: From<Error>>(work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+        Err(Error::Internal(message.unwrap_or("a panic").into()).into())
+    })
+}
+
 /// Runs `work`, stops any panic, and hands the value or the error to the caller.
 unsafe fn deliver<T>(
     work: impl FnOnce() -> Result<T, hotlink_error>,
@@ -217,11 +225,7 @@ unsafe fn deliver<T>(
     error_out: *mut *mut hotlink_error,
 ) -> hotlink_status {
     let checked = || if value_out.is_null() { Err(null("the result pointer")) } else { work() };
-    let result = catch_unwind(AssertUnwindSafe(checked)).unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-        Err(Error::Internal(message.unwrap_or("a panic").into()).into())
-    });
-    match result {
+    match stop_panic(checked) {
         Ok(value) => {
             // SAFETY: it is not null, so the caller made it writable.
             unsafe { value_out.write(Box::into_raw(Box::new(value))) };

@@ -1,105 +1,134 @@
-//! The C ABI behind safe types. Our hosts use it just as any other linker would.
+//! Calling the library, and preparing what it returns for the disk. Links and commands share this.
 
-use std::ffi::{CStr, CString, OsStr, OsString, c_char};
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
-use std::{ptr, slice};
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Component, Path, PathBuf};
 
-use crate::capi::*;
+use anyhow::{Context, Result, ensure};
 
-#[derive(Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct Failure {
-    pub status: hotlink_status,
-    pub message: String,
+use super::files::{self, Batch};
+use super::interrupt::Temporary;
+use super::messages::warn;
+use crate::base::SideFile;
+use crate::profile::counts;
+use crate::{Error, Options, Output, capi};
+
+/// How many outputs the option `report` was given for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    OneOutput,
+    WholeBuild,
 }
 
-pub struct Options(*mut hotlink_options);
-
-pub struct Output(*mut hotlink_output);
-
-impl Options {
-    pub fn new(arguments: &[OsString]) -> anyhow::Result<Self> {
-        let words =
-            arguments.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
-        let pointers: Vec<_> = words.iter().map(|word| word.as_ptr()).collect();
-        // SAFETY: the strings outlive the call.
-        let new =
-            |options, error| unsafe { hotlink_options_new(pointers.as_ptr(), words.len(), options, error) };
-        Ok(Self(call(new)?))
-    }
-
-    pub fn build_id_size(&self) -> usize {
-        // SAFETY: the handle lives until `drop`.
-        unsafe { hotlink_options_build_id_size(self.0) }
-    }
-
-    pub fn symbol_order(&self) -> Result<Vec<u8>, Failure> {
-        // SAFETY: the handle outlives the call.
-        let output = call(|output, error| unsafe { hotlink_symbol_order(self.0, output, error) });
-        Ok(Output(output?).image().to_vec())
-    }
-
-    pub fn rewrite(&self, image: &[u8]) -> Result<Output, Failure> {
-        // SAFETY: the handle and the image outlive the call.
-        call(|output, error| unsafe { hotlink_rewrite(self.0, image.as_ptr(), image.len(), output, error) })
-            .map(Output)
-    }
+/// One rewrite, with the files that it reads and writes.
+pub struct Job {
+    pub options: Options,
+    /// Where the report goes: one path, or two in a whole build.
+    reports: Vec<PathBuf>,
 }
 
-impl Output {
-    pub fn image(&self) -> &[u8] {
-        // SAFETY: the bytes live as long as the handle.
-        unsafe { slice::from_raw_parts(hotlink_output_image(self.0), hotlink_output_size(self.0)) }
+impl Job {
+    pub fn new(options: Options, scope: Scope) -> Self {
+        let reports = match (&options.report, &options.host.output) {
+            (Some(report), Some(output)) => report_paths(report, output, scope),
+            (report, _) => report.iter().cloned().collect(),
+        };
+        Self { options, reports }
     }
 
-    pub fn warnings(&self) -> impl Iterator<Item = String> {
-        self.strings(hotlink_output_warning).map(|warning| warning.to_string_lossy().into_owned())
+    /// Fails before any work is done, if the reports or `outputs` would destroy a profile or one of `inputs`.
+    pub fn check(&self, outputs: &[&Path], inputs: &[&Path]) -> Result<()> {
+        let written: Vec<_> =
+            outputs.iter().copied().chain(self.reports.iter().map(|path| &**path)).collect();
+        files::refuse_overwriting(&written, inputs)?;
+        files::refuse_overwriting(&written, &self.profile_files())?;
+        for report in &self.reports {
+            let (name, folder) = (report.display(), files::folder_of(report));
+            ensure!(!files::is_compiled(report), "the report would overwrite {name}, which is compiled code");
+            ensure!(folder.is_dir(), "cannot write {name}: there is no folder {}", folder.display());
+        }
+        Ok(())
     }
 
-    pub fn dependencies(&self) -> Vec<PathBuf> {
-        self.strings(hotlink_output_dependency)
-            .map(|path| OsStr::from_bytes(path.to_bytes()).into())
-            .collect()
+    /// The report is returned among the side files, unless it is wanted to explain a rejection.
+    pub fn rewrite(&self, image: &[u8]) -> Result<Output> {
+        let run = |options: &Options| capi::stop_panic(|| crate::rewrite_in_memory(image, options));
+        let Some(name) = self.reports.first().and_then(|report| report.file_name()) else {
+            return Ok(run(&self.options)?);
+        };
+        let folder = Temporary::folder()?;
+        let draft = folder.join(name);
+        let outcome = run(&Options { report: Some(draft.clone()), ..self.options.clone() });
+        let text = fs::read(&draft).ok();
+        let reports = (self.reports.iter())
+            .filter_map(|path| Some(SideFile { path: path.clone(), bytes: text.clone()? }));
+        match outcome {
+            Ok(mut output) => {
+                output.side_files.extend(reports);
+                Ok(output)
+            }
+            Err(error) => {
+                for report in reports {
+                    files::replace(&report.path, &report.bytes, files::DATA)?;
+                }
+                Err(error.into())
+            }
+        }
     }
 
-    fn strings(
-        &self,
-        get: unsafe extern "C" fn(*const hotlink_output, usize) -> *const c_char,
-    ) -> impl Iterator<Item = &CStr> {
-        // SAFETY: `get` returns null, or a string that lives as long as the handle.
-        (0..).map_while(move |index| unsafe {
-            let string = get(self.0, index);
-            (!string.is_null()).then(|| CStr::from_ptr(string))
-        })
-    }
-}
-
-impl Drop for Options {
-    fn drop(&mut self) {
-        // SAFETY: we own the handle.
-        unsafe { hotlink_options_free(self.0) }
-    }
-}
-
-impl Drop for Output {
-    fn drop(&mut self) {
-        // SAFETY: we own the handle.
-        unsafe { hotlink_output_free(self.0) }
+    fn profile_files(&self) -> Vec<PathBuf> {
+        let folders = self.options.profile.iter().chain(&self.options.instrument);
+        let entries = folders.filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten();
+        let is_counts = |path: &PathBuf| path.extension() == Some(OsStr::new(counts::EXTENSION));
+        entries.map(|entry| entry.path()).filter(is_counts).chain(self.options.profile.clone()).collect()
     }
 }
 
-fn call<T>(
-    function: impl FnOnce(*mut *mut T, *mut *mut hotlink_error) -> hotlink_status,
-) -> Result<*mut T, Failure> {
-    let (mut handle, mut error) = (ptr::null_mut(), ptr::null_mut());
-    match function(&mut handle, &mut error) {
-        hotlink_status::HOTLINK_OK => Ok(handle),
-        // SAFETY: a failed call stored an error, whose message is copied before it is freed.
-        status => unsafe {
-            let message = CStr::from_ptr(hotlink_error_message(error)).to_string_lossy().into_owned();
-            hotlink_error_free(error);
-            Err(Failure { status, message })
-        },
+/// The reason, if `error` only says that the library cannot serve the image.
+pub fn declined(error: &anyhow::Error) -> Option<&str> {
+    if let Some(Error::Declined(reason)) = error.downcast_ref() { Some(reason) } else { None }
+}
+
+/// Prints the warnings about the output at `path`, and completes the batch that holds its image.
+pub fn commit(path: &Path, output: &Output, mut batch: Batch) -> Result<()> {
+    output.warnings.iter().for_each(|warning| warn(&format!("{}: {warning}", path.display())));
+    let written: Vec<_> = output.side_files.iter().map(|file| &*file.path).chain([path]).collect();
+    let profiles: Vec<_> = output.dependencies.iter().filter(|file| !files::is_compiled(file)).collect();
+    files::refuse_overwriting(&written, &profiles)?;
+    for file in &output.side_files {
+        batch.add_with_folder(&file.path, &file.bytes)?;
     }
+    batch.commit()
+}
+
+/// A `%` in the report's name stands for the output, and a folder means `%.json` in it. With neither, each link
+/// of a whole build would replace the last one's report, so it also writes a copy that is named after its output.
+fn report_paths(report: &Path, output: &Path, scope: Scope) -> Vec<PathBuf> {
+    if report.is_dir() {
+        return report_paths(&report.join("%.json"), output, scope);
+    }
+    let name = report.file_name().unwrap_or_default().as_bytes();
+    let label = label(output, files::folder_of(report)).unwrap_or_default();
+    let named = |parts: &[&[u8]]| report.with_file_name(std::ffi::OsString::from_vec(parts.concat()));
+    match memchr::memchr(b'%', name) {
+        Some(at) => vec![named(&[&name[..at], &label, &name[at + 1..]])],
+        None if scope == Scope::WholeBuild && !files::is_special(report) => {
+            let (stem, extension) = name.split_at(memchr::memrchr(b'.', name).unwrap_or(name.len()));
+            vec![named(&[stem, b".", &label, extension]), report.into()]
+        }
+        None => vec![report.into()],
+    }
+}
+
+/// The output's path as one word, without the folders that it shares with `folder`. So `a/test` and `b/test`
+/// get different reports.
+fn label(output: &Path, folder: &Path) -> Result<Vec<u8>> {
+    const LONGEST: usize = 200;
+    let (home, folder) = (files::folder_of(output).canonicalize()?, folder.canonicalize()?);
+    let shared = home.components().zip(folder.components()).take_while(|(one, other)| one == other).count();
+    let name = output.file_name().context("the output has no name")?;
+    let parts = home.components().skip(shared).map(Component::as_os_str).chain([name]);
+    let label = parts.map(OsStr::as_bytes).collect::<Vec<_>>().join(&b'-');
+    Ok(label[label.len().saturating_sub(LONGEST)..].into())
 }

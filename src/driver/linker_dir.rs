@@ -9,9 +9,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::files;
+use super::{files, link};
 
-const NAMES: [&str; 7] = ["ld", "ld.bfd", "ld.lld", "ld.mold", "llvm-bolt", "perf2bolt", "merge-fdata"];
+fn names() -> impl Iterator<Item = String> {
+    link::usual_names().chain(["llvm-bolt", "perf2bolt", "merge-fdata"].map(String::from))
+}
 
 /// The folder that `scripts/install` made, or else one in the user's cache.
 pub fn find() -> Result<PathBuf> {
@@ -38,7 +40,7 @@ fn make(folder: PathBuf, program: &Path) -> Result<PathBuf> {
     // Whoever can write here chooses the linker.
     let owner = fs::symlink_metadata(&folder)?.uid();
     ensure!(owner == rustix::process::geteuid().as_raw(), "it belongs to another user");
-    for name in NAMES {
+    for name in names() {
         match symlink(program, folder.join(name)) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
             _ => {}
@@ -49,5 +51,5 @@ fn make(folder: PathBuf, program: &Path) -> Result<PathBuf> {
 }
 
 fn is_complete(folder: &Path, program: &Path) -> bool {
-    NAMES.iter().all(|name| folder.join(name).canonicalize().is_ok_and(|target| target == program))
+    names().all(|name| folder.join(name).canonicalize().is_ok_and(|target| target == program))
 }

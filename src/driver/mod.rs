@@ -6,6 +6,7 @@ mod cargo;
 mod cli;
 mod compare;
 mod files;
+mod interrupt;
 mod library;
 mod link;
 mod linker_dir;
@@ -22,8 +23,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 pub use self::link::BuiltInLld;
-use self::link::Flavor;
-use self::messages::{ChildFailed, finish, note, print_error, warn};
+use self::messages::finish;
 
 /// The `hotlink` program, which acts by the name that it is called as.
 /// `release_memory` has its allocator give freed memory back to the system.
@@ -32,10 +32,7 @@ pub fn main(built_in: Option<BuiltInLld>, release_memory: fn()) -> ExitCode {
     let program = arguments.next().unwrap_or_default();
     let arguments: Vec<OsString> = arguments.collect();
     finish(match Path::new(&program).file_name().and_then(OsStr::to_str) {
-        Some("ld") => link::run(Flavor::Gnu("ld"), arguments, built_in, release_memory),
-        Some("ld.bfd") => link::run(Flavor::Gnu("ld.bfd"), arguments, built_in, release_memory),
-        Some("ld.lld") => link::run(Flavor::Lld, arguments, built_in, release_memory),
-        Some("ld.mold") => link::run(Flavor::Mold, arguments, built_in, release_memory),
+        Some(name) if link::is_linker(name) => link::run(name, arguments, built_in, release_memory),
         Some("llvm-bolt") => bolt::llvm_bolt(&arguments).map(|()| ExitCode::SUCCESS),
         Some("perf2bolt") => bolt::perf2bolt(&arguments).map(|()| ExitCode::SUCCESS),
         Some("merge-fdata") => bolt::merge_fdata(&arguments).map(|()| ExitCode::SUCCESS),

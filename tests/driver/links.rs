@@ -3,7 +3,7 @@
 use anyhow::Result;
 use object::Object;
 
-use crate::project::{Project, SHUFFLE, assert_mentions, is_rewritten, section_names, with_each_host};
+use crate::project::{Project, SHUFFLE, assert_mentions, section_names, with_each_host};
 use crate::support::{self, Host, Run, text};
 
 #[test]
@@ -124,26 +124,45 @@ fn text_on_standard_output_stays_out_of_the_image() -> Result<()> {
 }
 
 #[test]
-fn the_base_version_is_named_as_in_the_plain_link() -> Result<()> {
-    with_each_host("base-version", |project, host| {
-        project.write("versions", "V1 { global: steps; local: *; };")?;
-        let flags = ["-shared", "-Wl,--version-script=versions", "-o", "./libapp.so"];
-        let names = || -> Result<Vec<String>> {
-            let listing = project.command("objdump").args(["-p", "libapp.so"]).succeed()?;
-            Ok(listing
-                .lines()
-                .filter(|line| line.starts_with("1 0x01") || line.contains("SONAME"))
-                .map(Into::into)
-                .collect())
-        };
-        project.link_plainly(host).args(flags).finish()?;
-        let plain = names()?;
-        assert_eq!(plain.len(), 1);
-        project.link(host).args(flags).arg(SHUFFLE).finish()?;
-        assert!(is_rewritten(&project.path("libapp.so"))?);
-        assert_eq!(names()?, plain);
-        Ok(())
+fn a_file_without_section_headers_is_rewritten_too() -> Result<()> {
+    with_each_host("no-section-headers", |project, host| {
+        project.link(host).args([SHUFFLE, "-Wl,-z,nosectionheader,--hotlink-report=report.json"]).finish()?;
+        assert_eq!(section_names(&project.path("app"))?, [""; 0]);
+        assert!(support::read_report(&project.path("report.json"))?["functions"]["moved"].as_u64() > Some(1));
+        project.expect_answer("app")
     })
+}
+
+#[test]
+fn gnu_ld_takes_abbreviated_options() -> Result<()> {
+    let project = Project::new("abbreviations")?;
+    project.link(Host::Gnu).args([SHUFFLE, "-Wl,--strip-a,--outp=short,--depend,short.d"]).finish()?;
+    project.expect_rewritten("short")?;
+    assert!(!section_names(&project.path("short"))?.contains(&".symtab".into()));
+    assert!(project.read("short.d")?.starts_with(b"short:"));
+    Ok(())
+}
+
+#[test]
+fn lld_prints_the_dependencies_for_a_dash() -> Result<()> {
+    let project = Project::new("printed-dependencies")?;
+    let options = "-Wl,--dependency-file=-,--hotlink-profile=app.fdata";
+    assert!(project.link(Host::Lld).arg(options).succeed()?.starts_with("app: app.fdata "));
+    project.expect_rewritten("app")
+}
+
+#[test]
+fn a_forgotten_value_does_not_take_one_of_the_linkers_words() -> Result<()> {
+    let project = Project::new("bare-option")?;
+    let object = project.read("app.o")?;
+    for words in
+        [["--hotlink-profile", "app.o"], ["--hotlink-report", "app.o"], ["--hotlink-instrument", "-lc"]]
+    {
+        assert_mentions(&project.called_as("ld").args(words).fail()?, &[words[0], "needs a value"]);
+    }
+    assert_eq!(project.read("app.o")?, object);
+    project.link(Host::Gnu).arg("-Wl,--hotlink-profile,app.fdata,--hotlink-threads=100000").finish()?;
+    project.expect_rewritten("app")
 }
 
 #[test]

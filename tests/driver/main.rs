@@ -11,7 +11,11 @@ mod hostile;
 mod html_report;
 mod installed;
 mod links;
+mod maps;
+mod nothing_lost;
+mod output_names;
 mod plain_links;
 mod project;
 #[path = "../support/mod.rs"]
 mod support;
+mod whole_builds;

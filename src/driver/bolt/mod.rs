@@ -12,12 +12,12 @@ use regex::bytes::Regex;
 
 use self::flags::{Flags, HONOURED, NEEDLESS, TUNING};
 pub use self::profiles::merge_fdata;
-use super::{files, note, rewrite};
+use self::profiles::profile_paths;
+use super::messages::note;
+use super::{files, rewrite};
 use crate::base::Passes;
 use crate::profile::is_recording;
 use crate::{BlockOrder, FunctionOrder, Options};
-
-const PROFILE_FLAGS: [&str; 5] = ["data", "data2", "b", "p", "perfdata"];
 
 pub fn llvm_bolt(words: &[OsString]) -> Result<()> {
     let (flags, input, output) = parse("llvm-bolt", words)?;
@@ -29,15 +29,19 @@ pub fn llvm_bolt(words: &[OsString]) -> Result<()> {
         note(&format!("hotlink has no counterpart of -{}; going on without", ignored.join(", -")));
     }
     let options = rewrite::with_files(&options(&flags, &input)?, &input, &output);
+    let yaml_copy = flags.last("w").map(Path::new);
+    rewrite::check(&input, yaml_copy.as_slice(), &options)?;
+    let written = [yaml_copy.as_slice(), &[&output]].concat();
+    files::refuse_overwriting(&written, &flags.values("skip-funcs-file").collect::<Vec<_>>())?;
     profiles::write_yaml_copy(&flags, &input)?;
 
     let image = files::map(&input)?;
     if !flags.is_on("dyno-stats") {
-        return rewrite::write(&output, &rewrite::in_memory(&input, &image, &options)?);
+        return rewrite::save(&input, &output, &rewrite::in_memory(&input, &image, &options)?);
     }
     let (rewritten, report) = rewrite::with_report(&input, &image, &options)?;
     print_statistics(&report["stats"]);
-    rewrite::write(&output, &rewritten)
+    rewrite::save(&input, &output, &rewritten)
 }
 
 pub fn perf2bolt(words: &[OsString]) -> Result<()> {
@@ -50,10 +54,6 @@ fn parse(tool: &'static str, words: &[OsString]) -> Result<(Flags, PathBuf, Path
     let [input] = flags.values("files").collect::<Vec<_>>()[..] else { bail!("name exactly one executable") };
     let (input, output) = (input.into(), flags.last("o").context("name the output with -o FILE")?.into());
     Ok((flags, input, output))
-}
-
-fn profile_paths(flags: &Flags) -> Vec<PathBuf> {
-    PROFILE_FLAGS.iter().flat_map(|name| flags.values(name)).map(PathBuf::from).collect()
 }
 
 /// As in BOLT, a pass is off unless a flag asks for it.

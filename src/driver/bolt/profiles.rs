@@ -7,12 +7,19 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::flags::Flags;
-use super::profile_paths;
 use crate::driver::{files, rewrite};
 use crate::profile::model::Profile;
 use crate::profile::{Format, Loader};
 
+const PROFILE_FLAGS: [&str; 5] = ["data", "data2", "b", "p", "perfdata"];
+
+pub fn profile_paths(flags: &Flags) -> Vec<PathBuf> {
+    PROFILE_FLAGS.iter().flat_map(|name| flags.values(name)).map(PathBuf::from).collect()
+}
+
 pub fn aggregate(flags: &Flags, binary: &Path, output: &Path) -> Result<()> {
+    let written: Vec<_> = flags.last("w").map(Path::new).into_iter().chain([output]).collect();
+    files::refuse_overwriting(&written, &[profile_paths(flags), vec![binary.into()]].concat())?;
     let profile = load(flags, binary)?;
     let format = if flags.text("profile-format") == Some("yaml") { Format::Yaml } else { Format::Fdata };
     write(output, format, &profile)?;
@@ -27,6 +34,10 @@ pub fn write_yaml_copy(flags: &Flags, binary: &Path) -> Result<()> {
 pub fn merge_fdata(words: &[OsString]) -> Result<()> {
     let flags = Flags::parse("merge-fdata", &["o= q", "print="], words)?;
     let inputs: Vec<_> = flags.values("files").map(PathBuf::from).collect();
+    // A running total may be among the inputs, since its counts live on in the sum. Live counters may not.
+    let is_text = |path: &&PathBuf| files::map(path).is_ok_and(|bytes| !bytes.contains(&0));
+    let others: Vec<_> = inputs.iter().filter(|path| !is_text(path)).collect();
+    files::refuse_overwriting(flags.last("o").as_slice(), &others)?;
     let profile = sum(Loader::default(), &inputs)?;
     // Like BOLT's tool, answer YAML with YAML.
     let is_yaml = inputs[0].is_file() && files::map(&inputs[0])?.starts_with(b"---");

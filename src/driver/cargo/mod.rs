@@ -16,7 +16,8 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 
 use self::workspace::{Selection, Target, Workspace};
-use super::{files, note, rewrite};
+use super::messages::note;
+use super::{files, rewrite};
 use crate::capi::arguments;
 use crate::{Error, Options};
 

@@ -9,7 +9,7 @@ use cargo_config2::Config;
 use serde::Deserialize;
 
 use super::rustc_wrapper;
-use crate::driver::ChildFailed;
+use crate::driver::messages::ChildFailed;
 
 /// These mean what they mean to `cargo build`.
 #[derive(clap::Args)]

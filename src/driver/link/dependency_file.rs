@@ -6,37 +6,28 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use regex::bytes::Regex;
 
-use super::gather::SymbolOrder;
-use super::line::LinkLine;
-use crate::driver::files;
-
-/// Makes the host's rule for `host_target` one for the real output, which also depends on `inputs`, and not on
-/// the passing file of `order`.
-pub fn amend(
-    line: &LinkLine,
-    host_target: &Path,
-    inputs: &[PathBuf],
-    order: Option<&SymbolOrder>,
-) -> Result<()> {
-    let Some(path) = line.dependency_file.as_ref().filter(|path| !files::is_special(path)) else {
-        return Ok(());
-    };
-    let rules = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let rest = (rules.strip_prefix(host_target.as_os_str().as_bytes()))
-        .and_then(|rest| rest.strip_prefix(b":"))
-        .with_context(|| format!("{}: the linker wrote no rule for its output", path.display()))?;
+/// Makes the host's rule for `host_target` one for `target`, which also depends on `inputs`.
+pub fn amend(rules: &[u8], host_target: &Path, target: &Path, inputs: &[PathBuf]) -> Result<Vec<u8>> {
+    let spellings = [host_target.as_os_str().as_bytes().into(), escape(host_target)?];
+    let rest = (spellings.iter().find_map(|name| rules.strip_prefix(&name[..])?.strip_prefix(b":")))
+        .context("--dependency-file: the linker wrote no rule for its output")?;
     let inputs = inputs.iter().map(|input| escape(input)).collect::<Result<Vec<_>>>()?;
 
-    let mut text = [&escape(&line.output)?[..], b":"].concat();
+    let mut text = [&escape(target)?[..], b":"].concat();
     text.extend(inputs.iter().flat_map(|input| [b" ", &input[..]].concat()));
     text.extend(rest);
-    if let Some(name) = order.map(SymbolOrder::file_name) {
-        let mentions = Regex::new(&format!(r"(?-u) \\\n .*{name}|\n.*{name}:\n"))?;
-        text = mentions.replace_all(&text, b"").into_owned();
-    }
     // An empty rule for each keeps Make going after a profile is deleted.
     text.extend(inputs.iter().flat_map(|input| [b"\n", &input[..], b":\n"].concat()));
-    files::replace(path, &text, files::DATA)
+    Ok(text)
+}
+
+/// Drops the inputs that lie in a temporary `folder`, or Make would link again every time.
+pub fn without_files_in(rules: &[u8], folder: &Path) -> Result<Vec<u8>> {
+    // Hosts tidy and escape a path in their own ways, but leave its last, random part alone.
+    let name = regex::escape(&folder.file_name().unwrap_or_default().to_string_lossy());
+    let (own_rule, own_line) = (format!(r"\n.*{name}/\S*:\n"), format!(r" \\\n .*{name}/\S*"));
+    let word = format!(r" /(?:[^/\n]*[^/\n ]/)*{name}/\S*");
+    Ok(Regex::new(&format!("(?-u){own_rule}|{own_line}|{word}"))?.replace_all(rules, b"").into_owned())
 }
 
 fn escape(path: &Path) -> Result<Vec<u8>> {

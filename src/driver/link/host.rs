@@ -1,29 +1,24 @@
-//! Running the host linker, and catching its image before it reaches the disk.
+//! Running the host linker.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use regex::bytes::{NoExpand, Regex};
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Signal, set_parent_process_death_signal};
 
-use super::gather::SymbolOrder;
-use super::image::Image;
-use super::line::{FLAGS_VARIABLE, LinkLine};
+use super::name::{Flavor, LinkerName};
+use super::request::{FLAGS_VARIABLE, Request};
 use super::{response_file, search};
-use crate::driver::{ChildFailed, print_error, warn};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Flavor {
-    /// With the name that it goes by.
-    Gnu(&'static str),
-    Lld,
-    Mold,
-}
+use crate::driver::interrupt;
+use crate::driver::messages::ChildFailed;
 
 /// The lld that the `lld` feature links into the program.
 #[derive(Clone, Copy)]
@@ -33,144 +28,96 @@ pub struct BuiltInLld {
     pub link: fn(&[OsString], Option<&File>) -> u8,
 }
 
+/// What becomes of the host's warnings and errors.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Messages {
+pub enum Messages<'a> {
     Shown,
+    /// Shown with the name of the real output in place of a temporary one.
+    Renamed {
+        from: &'a Path,
+        to: &'a Path,
+    },
     /// For a second run of one link, whose warnings the user has seen.
     OnlyOnFailure,
     Hidden,
 }
 
+/// The host was ended by a signal, so it has not said what went wrong.
+#[derive(Debug, thiserror::Error)]
+#[error("{} died of {status}", program.display())]
+pub struct Crash {
+    program: PathBuf,
+    pub status: std::process::ExitStatus,
+}
+
 pub struct Host {
     pub flavor: Flavor,
+    pub built_in: Option<BuiltInLld>,
     program: PathBuf,
-    built_in: Option<BuiltInLld>,
+    /// The line came in a response file, so it may be too long for `exec`.
+    wants_response_file: bool,
 }
 
 impl Host {
-    pub fn find(called_as: Flavor, line: &LinkLine, built_in: Option<BuiltInLld>) -> Result<Self> {
-        let built_in = built_in.filter(|_| called_as == Flavor::Lld && line.linker.is_none());
-        let (flavor, program) = match &line.linker {
-            Some(name) => (flavor_of(name), search::by_name(name)?),
-            None if built_in.is_some() => (called_as, std::env::current_exe()?),
-            None => (called_as, search::by_flavor(called_as, line.triple())?),
+    pub fn find(
+        name: LinkerName,
+        request: &Request,
+        triple: Option<&str>,
+        built_in: Option<BuiltInLld>,
+    ) -> Result<Self> {
+        let is_meant =
+            |lld: &BuiltInLld| name.version.is_none() || name.version == lld.version.split('.').next();
+        let built_in =
+            built_in.filter(|lld| name.flavor == Flavor::Lld && request.linker.is_none() && is_meant(lld));
+        let program = match &request.linker {
+            Some(linker) => search::by_name(linker)?,
+            None if built_in.is_some() => std::env::current_exe()?,
+            None => search::namesake(name, triple)?,
         };
-        Ok(Self { flavor, program, built_in })
+        let wants_response_file = !request.response_files.is_empty();
+        Ok(Self { flavor: flavor(name, request), built_in, program, wants_response_file })
     }
 
     /// Becomes the host, for a link in which hotlink has no part.
-    pub fn hand_over(&self, line: &LinkLine) -> Result<ExitCode> {
-        let arguments = line.verbatim.as_ref().unwrap_or(&line.plain);
+    pub fn hand_over(&self, request: &Request) -> Result<ExitCode> {
+        let arguments = request.verbatim.as_ref().unwrap_or(&request.plain);
         if let Some(lld) = self.built_in {
             return Ok((lld.link)(arguments, None).into());
         }
         let (mut command, _file) =
-            self.command(arguments, line.had_response_file && line.verbatim.is_none())?;
+            self.command(arguments, self.wants_response_file && request.verbatim.is_none())?;
         Err(command.exec()).with_context(|| self.cannot_run())
     }
 
-    /// Links with relocations and a blank build ID. A line such as `ld -v` gives no image.
-    pub fn link_for_rewrite(
-        &self,
-        line: &LinkLine,
-        build_id_size: usize,
-        order: Option<&SymbolOrder>,
-    ) -> Result<Option<Image>> {
-        let mut arguments = line.unstripped.clone();
-        arguments.extend(order.into_iter().flat_map(SymbolOrder::arguments));
-        arguments.push("--emit-relocs".into());
-        arguments.push(format!("--build-id=0x{}", "00".repeat(build_id_size)).into());
-        // That optimization retargets calls and zeroes the relocations of debug sections.
-        if line.may_shortcut_branches && self.knows("--no-branch-to-branch")? {
-            arguments.push("--no-branch-to-branch".into());
-        }
-        if line.merges_debug_names && self.flavor == Flavor::Lld {
-            warn(
-                "--debug-names is turned off, since lld crashes on it under -q; each unit keeps its own index",
-            );
-            arguments.push("--no-debug-names".into());
-        }
-        match (self.built_in, self.flavor) {
-            (Some(lld), _) => link_in_process(lld, line, &arguments),
-            (None, Flavor::Gnu(_)) => self.link_to_temporary_file(line, arguments),
-            // mold closes its standard output after the image.
-            (None, Flavor::Mold) if line.prints_afterwards => self.link_to_temporary_file(line, arguments),
-            (None, Flavor::Lld | Flavor::Mold) => self.link_to_standard_output(line, arguments),
-        }
-    }
-
-    /// GNU ld seeks in its output, so it needs a real file.
-    fn link_to_temporary_file(&self, line: &LinkLine, mut arguments: Vec<OsString>) -> Result<Option<Image>> {
-        let folder = tempfile::tempdir().context("cannot make a temporary folder; check TMPDIR")?;
-        // The last component can end up in the image, as the name of its base version.
-        let path = folder.path().join(line.output.file_name().unwrap_or(OsStr::new("a.out")));
-        arguments.extend(["-o".into(), path.clone().into()]);
-        self.run(line, &arguments, Messages::Shown, None)?;
-        if path.exists() { Image::whole(&File::open(&path)?, path) } else { Ok(None) }
-    }
-
-    fn link_to_standard_output(
-        &self,
-        line: &LinkLine,
-        mut arguments: Vec<OsString>,
-    ) -> Result<Option<Image>> {
-        arguments.extend(["-o", "-"].map(OsString::from));
-        if self.flavor == Flavor::Mold {
-            // Its child would otherwise hold on to its memory while we work.
-            arguments.push("--no-fork".into());
-        }
-        let image = self.capture(line, &arguments, Messages::Shown)?;
-        if !image.as_ref().is_some_and(Image::base_version_is_a_dash) {
-            return Ok(image);
-        }
-        // A file with symbol versions and no soname takes the output's name for its base version.
-        // Only a soname overrides that, so lend it one.
-        drop(image);
-        arguments.extend(["-soname".into(), line.output.clone().into()]);
-        self.capture(line, &arguments, Messages::OnlyOnFailure)?.map(Image::without_soname).transpose()
-    }
-
-    fn capture(&self, line: &LinkLine, arguments: &[OsString], messages: Messages) -> Result<Option<Image>> {
-        let memory = memory_file(MemfdFlags::CLOEXEC)?;
-        let ran = self.run(line, arguments, messages, Some(&memory));
-        let (image, text) = Image::among_text(&memory)?;
-        if messages == Messages::Shown {
-            io::stdout().write_all(&text)?;
-        }
-        ran.map(|()| image)
-    }
-
-    pub fn run(
-        &self,
-        line: &LinkLine,
-        arguments: &[OsString],
-        messages: Messages,
-        stdout: Option<&File>,
-    ) -> Result<()> {
-        let (mut command, _file) = self.command(arguments, line.had_response_file)?;
-        if messages != Messages::Shown {
-            command.stdout(Stdio::null()).stderr(Stdio::piped());
-        }
+    pub fn run(&self, arguments: &[OsString], messages: Messages, stdout: Option<&File>) -> Result<()> {
+        let (mut command, _file) = self.command(arguments, self.wants_response_file)?;
+        match messages {
+            Messages::Shown => &mut command,
+            Messages::Renamed { .. } => command.stderr(Stdio::piped()),
+            Messages::OnlyOnFailure | Messages::Hidden => {
+                command.stdout(Stdio::null()).stderr(Stdio::piped())
+            }
+        };
         if let Some(file) = stdout {
             command.stdout(file.try_clone()?);
         }
-        let ended = command.spawn().with_context(|| self.cannot_run())?.wait_with_output()?;
-        if ended.status.success() {
-            return Ok(());
+        // Even after SIGKILL, no host may go on to finish an image that nobody will rewrite.
+        // SAFETY: the closure makes one system call, which is allowed between `fork` and `exec`.
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        let ended = interrupt::run(&mut command).with_context(|| self.cannot_run())?;
+        match messages {
+            Messages::Renamed { from, to } => io::stderr().write_all(&rename(&ended.stderr, from, to))?,
+            Messages::OnlyOnFailure if !ended.status.success() => io::stderr().write_all(&ended.stderr)?,
+            _ => {}
         }
-        if messages == Messages::OnlyOnFailure {
-            io::stderr().write_all(&ended.stderr)?;
+        match ended.status {
+            status if status.success() => Ok(()),
+            status if status.signal().is_some() => bail!(Crash { program: self.program.clone(), status }),
+            status => bail!(ChildFailed::from(status)),
         }
-        if ended.status.signal().is_some() {
-            const ADVICE: &str = "; hotlink adds -q to the link, so if that is the cause, \
-                use a newer linker, or another with -fuse-ld= or --hotlink-linker=";
-            let advice = if arguments == line.plain { "" } else { ADVICE };
-            print_error(&format!("{} died of {}{advice}", self.program.display(), ended.status));
-        }
-        Err(ChildFailed::from(ended.status).into())
     }
 
-    fn knows(&self, option: &str) -> Result<bool> {
+    pub fn is_lld_with(&self, option: &str) -> Result<bool> {
         if self.flavor != Flavor::Lld {
             return Ok(false);
         }
@@ -181,10 +128,11 @@ impl Host {
     /// The command, and the response file that must stay open until it has started.
     fn command(&self, arguments: &[OsString], in_file: bool) -> Result<(Command, Option<File>)> {
         let mut command = Command::new(&self.program);
+        let name = self.program.file_name().and_then(OsStr::to_str).unwrap_or_default();
         if self.built_in.is_some() {
             // lld cannot always run twice in one process.
             command.arg0("ld.lld").env_remove(FLAGS_VARIABLE);
-        } else if self.flavor == Flavor::Lld && !file_name(&self.program).starts_with("ld") {
+        } else if self.flavor == Flavor::Lld && !name.starts_with("ld") && !name.contains("-ld.") {
             command.args(["-flavor", "gnu"]);
         }
         if !in_file {
@@ -193,7 +141,7 @@ impl Host {
         }
         let mut file = memory_file(MemfdFlags::empty())?;
         file.write_all(&response_file::join(arguments))?;
-        command.arg(format!("@{}", path_of(&file)));
+        command.arg(format!("@/proc/self/fd/{}", file.as_raw_fd()));
         Ok((command, Some(file)))
     }
 
@@ -202,32 +150,18 @@ impl Host {
     }
 }
 
-fn link_in_process(lld: BuiltInLld, line: &LinkLine, arguments: &[OsString]) -> Result<Option<Image>> {
-    let memory = memory_file(MemfdFlags::CLOEXEC)?;
-    match (lld.link)(arguments, Some(&memory)) {
-        0 => Image::whole(&memory, line.output.clone()),
-        status => Err(ChildFailed(status).into()),
-    }
+/// That of the linker which the request names, or else of the one that hotlink was called as.
+pub fn flavor(name: LinkerName, request: &Request) -> Flavor {
+    request.linker.as_deref().map_or(name.flavor, Flavor::of)
 }
 
-/// A linker of another name is driven as GNU ld is, which works for all.
-fn flavor_of(program: &Path) -> Flavor {
-    match file_name(program) {
-        name if name.contains("mold") => Flavor::Mold,
-        name if name.contains("lld") => Flavor::Lld,
-        _ => Flavor::Gnu("ld"),
-    }
+/// Replaces every mention of one path in what a host wrote.
+pub fn rename(text: &[u8], from: &Path, to: &Path) -> Vec<u8> {
+    let pattern: String = from.as_os_str().as_bytes().iter().map(|byte| format!(r"\x{byte:02x}")).collect();
+    let pattern = Regex::new(&format!("(?-u){pattern}")).expect("escaped bytes are a valid pattern");
+    pattern.replace_all(text, NoExpand(to.as_os_str().as_bytes())).into_owned()
 }
 
-fn file_name(program: &Path) -> &str {
-    program.file_name().and_then(OsStr::to_str).unwrap_or_default()
-}
-
-/// A child that inherits the file finds it there too.
-fn path_of(file: &File) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
-}
-
-fn memory_file(flags: MemfdFlags) -> Result<File> {
+pub fn memory_file(flags: MemfdFlags) -> Result<File> {
     Ok(memfd_create("hotlink", flags).context("cannot make a file in memory")?.into())
 }

@@ -1,204 +1,164 @@
-//! What hotlink needs to know about a link line. All else passes through unread.
+//! What hotlink needs to know about the linker's own arguments. All else passes through unread.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-
-use super::response_file;
-use crate::capi::arguments::{PREFIX, takes_value};
-use crate::driver::files;
-
-pub const FLAGS_VARIABLE: &str = "HOTLINK_FLAGS";
-
-/// The linkers' names for the machines that hotlink serves, with their GNU triples.
-const EMULATIONS: [(&str, &str); 4] = [
-    ("elf_x86_64", "x86_64-linux-gnu"),
-    ("aarch64linux", "aarch64-linux-gnu"),
-    ("aarch64elf", "aarch64-linux-gnu"),
-    ("elf64lriscv", "riscv64-linux-gnu"),
-];
-
-/// Options whose value may be the next word, which must then not be taken for an option.
-const TAKE_VALUES: [&str; 24] = [
-    "o",
-    "output",
-    "m",
-    "O",
-    "oformat",
-    "dependency-file",
-    "thread-count",
-    "Map",
-    "L",
-    "l",
-    "T",
-    "R",
-    "e",
-    "h",
-    "u",
-    "y",
-    "z",
-    "soname",
-    "rpath",
-    "rpath-link",
-    "dynamic-linker",
-    "plugin",
-    "plugin-opt",
-    "mllvm",
-];
+use super::name::{Flavor, MACHINES};
+use super::option::{self, Argument, NAME_INPUTS};
+use super::script::Scripts;
+use crate::capi::arguments::PREFIX;
+use crate::driver::files::{self, STANDARD_OUTPUT};
 
 #[derive(Default)]
 pub struct LinkLine {
-    /// The arguments of the plain link: all but hotlink's.
-    pub plain: Vec<OsString>,
-    /// The same without those that strip.
-    pub unstripped: Vec<OsString>,
-    /// The `--hotlink-` options, those of `HOTLINK_FLAGS` first, except `linker`.
-    pub options: Vec<OsString>,
-    /// Some option stands on the line itself.
-    pub has_own_options: bool,
-    /// `require` stands on the line itself, so a plain link will not do.
-    pub insists: bool,
-    /// The arguments as they came, if none of them is hotlink's.
-    pub verbatim: Option<Vec<OsString>>,
-    /// The line came in a response file, so it may be too long for `exec`.
-    pub had_response_file: bool,
-    pub linker: Option<PathBuf>,
+    /// The arguments without those that strip or ask for a map.
+    pub kept: Vec<OsString>,
+    /// The linker's own options that the library acts on, as the library spells them.
+    pub delegated: Vec<OsString>,
     pub output: PathBuf,
+    /// The objects, libraries and scripts that are named by their paths.
+    pub inputs: Vec<PathBuf>,
+    pub map: Option<PathBuf>,
     pub dependency_file: Option<PathBuf>,
+    pub import_library: Option<PathBuf>,
     pub emulation: Option<String>,
     pub emits_relocations: bool,
+    pub omits_section_headers: bool,
+    pub keeps_names_mangled: bool,
     /// `-O2` or `--branch-to-branch`.
     pub may_shortcut_branches: bool,
     pub merges_debug_names: bool,
     /// The user has an order of sections in mind.
     pub orders_sections: bool,
-    /// An option names a linker script. An input file can be one too.
-    pub names_script: bool,
+    /// A linker script lays out sections, or may do so.
+    pub has_script: bool,
+    /// The linker names something after its output, in the image or beside it.
+    pub uses_output_name: bool,
     /// The linker prints something once the image is written.
     pub prints_afterwards: bool,
     /// `--version` or `--help`: nothing will be linked.
     pub only_asks: bool,
     /// Why this link makes nothing that hotlink can rewrite.
     pub unserved: Option<String>,
-    /// The linker's own options that the library acts on.
-    delegated: Vec<OsString>,
+    library_folders: Vec<PathBuf>,
 }
 
 impl LinkLine {
-    pub fn parse(arguments: Vec<OsString>, flags: Option<OsString>) -> Result<Self> {
-        let mut line =
-            Self { output: "a.out".into(), delegated: vec!["--build-id=none".into()], ..Self::default() };
-        let mut flags = split_flags(&flags.unwrap_or_default())?.into_iter();
-        while let Some(word) = flags.next() {
-            ensure!(is_ours(&word), "{FLAGS_VARIABLE}: '{}' does not begin with {PREFIX}", word.display());
-            line.take_option(word, &mut flags)?;
-        }
-        let inherited = line.options.len();
-
-        let expanded = response_file::expand(&arguments)?;
-        line.had_response_file = expanded != arguments;
-        let count = expanded.len();
-        let mut words = expanded.into_iter();
-        while let Some(word) = words.next() {
-            if is_ours(&word) {
-                line.take_option(word, &mut words)?;
-            } else if let Some(meant) = misspelt(&word) {
-                bail!("'{}' is not an option; did you mean '{meant}'?", word.display());
-            } else {
-                line.take_linker_argument(word, &mut words);
-            }
-        }
-        line.has_own_options = line.options.len() > inherited;
-        line.insists = line.options[inherited..].iter().any(|option| value_of(option, "require").is_some());
-        if !line.has_own_options && !line.options.is_empty() {
-            line.delegated.push(format!("{PREFIX}if-profiled").into());
-        }
-        line.verbatim = (line.plain.len() == count).then_some(arguments);
+    pub fn parse(words: &[OsString], flavor: Flavor) -> Self {
+        let mut line = Self { delegated: vec!["--build-id=none".into()], ..Self::default() };
+        option::arguments(words, flavor).for_each(|argument| line.take(&argument, flavor));
+        line.delegated.extend(line.omits_section_headers.then(|| "--strip-all".into()));
         if let (Some(emulation), None) = (&line.emulation, line.triple()) {
             line.unserved = Some(format!("hotlink does not serve the machine {emulation}"));
-        } else if line.output == OsStr::new("-") || files::is_special(&line.output) {
-            line.unserved = Some("it is not a regular file".into());
         }
-        Ok(line)
+        line
     }
 
-    pub fn library_arguments(&self) -> Vec<OsString> {
-        [&self.delegated[..], &self.options].concat()
-    }
-
-    pub fn profiles(&self) -> Vec<PathBuf> {
-        self.options.iter().filter_map(|option| value_of(option, "profile")).collect()
+    /// Adds what only the files and the environment can tell. A link without hotlink's options is spared that.
+    pub fn complete(&mut self, flavor: Flavor) {
+        let scripts = Scripts::read(&self.inputs, &self.library_folders);
+        self.has_script |= scripts.lay_out_sections;
+        if self.output.as_os_str().is_empty() {
+            self.output = scripts.output.unwrap_or("a.out".into());
+        }
+        if self.output == OsStr::new("-") || files::is_special(&self.output) {
+            self.unserved = Some("it is not a regular file".into());
+        }
+        if flavor == Flavor::Gnu {
+            self.map = self.map.take().map(|map| gnu_map_path(map, &self.output));
+        }
+        let variable = |name| std::env::var(name).unwrap_or_default();
+        self.uses_output_name |= variable("COLLECT_GCC_OPTIONS").contains("-save-temps")
+            || ["LLD_REPRODUCE", "MOLD_REPRO"].iter().any(|name| !variable(name).is_empty());
     }
 
     pub fn triple(&self) -> Option<&'static str> {
-        EMULATIONS.iter().find(|(name, _)| self.emulation.as_deref() == Some(name)).map(|(_, triple)| *triple)
+        let emulation = self.emulation.as_deref()?;
+        MACHINES.iter().find(|(_, emulations)| emulations.contains(&emulation)).map(|(triple, _)| *triple)
     }
 
-    fn take_option(&mut self, mut option: OsString, rest: &mut impl Iterator<Item = OsString>) -> Result<()> {
-        if !option.as_bytes().contains(&b'=') && option.to_str().is_some_and(takes_value) {
-            let value = rest.next().with_context(|| format!("{} needs a value", option.display()))?;
-            option.extend([OsStr::new("="), &value]);
-        }
-        match value_of(&option, "linker") {
-            Some(linker) => self.linker = Some(linker),
-            None => self.options.push(option),
-        }
-        Ok(())
-    }
-
-    fn take_linker_argument(&mut self, word: OsString, rest: &mut impl Iterator<Item = OsString>) {
-        let (name, attached) = name_and_value(&word);
-        let next = if attached.is_none() && TAKE_VALUES.contains(&name) { rest.next() } else { None };
-        let value = attached.or(next.as_deref());
+    fn take(&mut self, &Argument { name, value, words }: &Argument, flavor: Flavor) {
         let text = value.and_then(OsStr::to_str).unwrap_or_default();
-        let strip = match name {
-            "s" | "strip-all" => Some("--strip-all"),
-            "S" | "strip-debug" => Some("--strip-debug"),
-            "x" | "discard-all" => Some("--discard-all"),
-            _ => None,
-        };
-        match name {
-            "o" | "output" => self.output = value.unwrap_or_default().into(),
-            "m" => self.emulation = Some(text.into()),
-            "dependency-file" => self.dependency_file = value.map(PathBuf::from),
-            "q" | "emit-relocs" => self.emits_relocations = true,
-            "O" => self.may_shortcut_branches |= text.parse().is_ok_and(|level: u32| level >= 2),
-            "branch-to-branch" => self.may_shortcut_branches = true,
-            "debug-names" | "no-debug-names" => self.merges_debug_names = name == "debug-names",
-            "symbol-ordering-file"
-            | "call-graph-ordering-file"
-            | "shuffle-sections"
-            | "bp-startup-sort"
-            | "bp-compression-sort" => self.orders_sections = true,
-            "script" | "default-script" | "dT" => self.names_script = true,
-            _ if name.starts_with('T') => self.names_script = true,
-            "M" | "print-map" | "stats" | "perf" => self.prints_afterwards = true,
-            "version" | "help" => self.only_asks = true,
-            "build-id" if value.is_none() => self.delegated.push("--build-id=sha1".into()),
-            "build-id" => self.delegated.push(format!("--build-id={text}").into()),
-            "no-build-id" => self.delegated.push("--build-id=none".into()),
-            "threads" | "thread-count" if text.parse::<usize>().is_ok() => {
+        let path = || PathBuf::from(value.unwrap_or_default());
+        match (name, text) {
+            // These would hide what the rewrite needs, so they are applied after it.
+            ("s" | "strip-all", _) => return self.delegated.push("--strip-all".into()),
+            ("S" | "strip-debug", _) => return self.delegated.push("--strip-debug".into()),
+            ("x" | "discard-all", _) => return self.delegated.push("--discard-all".into()),
+            ("z", "nosectionheader" | "sectionheader") => {
+                self.omits_section_headers = text == "nosectionheader";
+                return;
+            }
+
+            ("o" | "output", _) => self.output = path(),
+            ("L" | "library-path", _) => self.library_folders.push(path()),
+            ("Map" | "M" | "print-map", _) => return self.ask_for_map(value.filter(|_| text != "-"), flavor),
+            ("dependency-file", "-") if flavor == Flavor::Lld => {
+                self.dependency_file = Some(STANDARD_OUTPUT.into());
+            }
+            ("dependency-file", _) => self.dependency_file = Some(path()),
+            ("out-implib", _) if flavor == Flavor::Gnu => self.import_library = Some(path()),
+
+            ("m", _) => self.emulation = Some(text.into()),
+            ("q" | "emit-relocs", _) => self.emits_relocations = true,
+            ("demangle" | "no-demangle", _) => self.keeps_names_mangled = name == "no-demangle",
+            ("O", _) => self.may_shortcut_branches |= text.parse().is_ok_and(|level: u32| level >= 2),
+            ("branch-to-branch", _) => self.may_shortcut_branches = true,
+            ("debug-names" | "no-debug-names", _) => self.merges_debug_names = name == "debug-names",
+            ("symbol-ordering-file" | "call-graph-ordering-file" | "shuffle-sections", _)
+            | ("bp-startup-sort" | "bp-compression-sort", _) => self.orders_sections = true,
+            ("T" | "script" | "default-script" | "dT", _) => self.has_script = true,
+            ("stats" | "perf", _) => self.prints_afterwards = true,
+            ("version" | "help", _) => self.only_asks = true,
+
+            ("build-id", _) if value.is_none() => self.delegated.push("--build-id=sha1".into()),
+            ("build-id", _) => self.delegated.push(format!("--build-id={text}").into()),
+            ("no-build-id", _) => self.delegated.push("--build-id=none".into()),
+            ("threads" | "thread-count", _) if text.parse::<usize>().is_ok() => {
                 self.delegated.push(format!("{PREFIX}threads={text}").into());
             }
+
+            _ if uses_output_name(name, text, flavor) => self.uses_output_name = true,
             _ if makes_no_program(name, text) => {
-                self.unserved = Some(format!("{} was given", word.display()))
+                self.unserved = Some(format!("{} was given", words[0].display()));
             }
-            _ => self.delegated.extend(strip.map(OsString::from)),
+            _ => {}
         }
-        let words = std::iter::once(word).chain(next);
-        if strip.is_none() {
-            self.unstripped.extend(words.clone());
+        if name.is_empty() || option::is_among(NAME_INPUTS, name) {
+            self.inputs.push(path());
         }
-        self.plain.extend(words);
+        self.kept.extend_from_slice(words);
+    }
+
+    /// Asked for both, lld prints the map, mold writes the file, and GNU ld does what came last.
+    fn ask_for_map(&mut self, file: Option<&OsStr>, flavor: Flavor) {
+        let is_settled = match flavor {
+            Flavor::Gnu => false,
+            Flavor::Lld => self.map.as_ref().is_some_and(|map| map == STANDARD_OUTPUT),
+            Flavor::Mold => self.map.is_some() && file.is_none(),
+        };
+        if !is_settled {
+            self.map = Some(file.map_or(STANDARD_OUTPUT.into(), PathBuf::from));
+        }
+    }
+}
+
+fn uses_output_name(option: &str, value: &str, flavor: Flavor) -> bool {
+    match option {
+        "save-temps" | "repro" | "reproduce" => true,
+        "time-trace" => value.is_empty(),
+        "plugin-opt" => value.ends_with("save-temps"),
+        // GNU ld takes only the last component, which its temporary output shares.
+        "default-symver" => flavor != Flavor::Gnu,
+        _ => false,
     }
 }
 
 /// Whether the option makes the output something other than one whole executable or shared object.
-fn makes_no_program(name: &str, value: &str) -> bool {
-    match name {
-        "r" | "i" | "Ur" | "relocatable" | "separate-debug-file" => true,
+fn makes_no_program(option: &str, value: &str) -> bool {
+    match option {
+        "r" | "i" | "Ur" | "relocatable" | "separate-debug-file" | "force-exe-suffix" => true,
         "lto-emit-asm" | "lto-emit-llvm" | "thinlto-index-only" => true,
         "plugin-opt" => value.starts_with("emit-") || value.starts_with("thinlto-index-only"),
         "oformat" => !value.starts_with("elf"),
@@ -206,73 +166,63 @@ fn makes_no_program(name: &str, value: &str) -> bool {
     }
 }
 
-/// Splits `--name=value`, `-name=value` or `-oVALUE`. What is no option has an empty name.
-fn name_and_value(word: &OsStr) -> (&str, Option<&OsStr>) {
-    let Some(rest) = word.as_bytes().strip_prefix(b"-") else { return ("", None) };
-    let is_joined = match rest {
-        [b'o', _, ..] => !rest.starts_with(b"oformat") && !rest.starts_with(b"orphan-handling"),
-        [b'm', ..] => [&b"melf"[..], b"maarch64", b"marm"].iter().any(|start| rest.starts_with(start)),
-        [b'O', _, ..] => true,
-        _ => false,
+/// To GNU ld, `%` stands for the output's path, and a folder for a file in it that is named after the output.
+fn gnu_map_path(map: PathBuf, output: &Path) -> PathBuf {
+    let (pattern, name) = (map.as_os_str().as_bytes(), output.as_os_str().as_bytes());
+    let parts = match memchr::memchr(b'%', pattern) {
+        Some(at) if at + 1 == pattern.len() => [&pattern[..at], name, b".map"].concat(),
+        Some(at) => [&pattern[..at], name, &pattern[at + 1..]].concat(),
+        None if map.is_dir() => {
+            [pattern, b"/", output.file_name().unwrap_or_default().as_bytes(), b".map"].concat()
+        }
+        None => return map,
     };
-    let (name, value) = if is_joined {
-        (&rest[..1], Some(&rest[1..]))
-    } else {
-        let mut parts = rest.strip_prefix(b"-").unwrap_or(rest).splitn(2, |&byte| byte == b'=');
-        (parts.next().unwrap_or_default(), parts.next())
-    };
-    (str::from_utf8(name).unwrap_or_default(), value.map(OsStr::from_bytes))
-}
-
-fn is_ours(word: &OsStr) -> bool {
-    word.as_bytes().starts_with(PREFIX.as_bytes())
-}
-
-/// A linker would take `-hotlink-profile=x` for `-h`, and make the rest the library's name.
-fn misspelt(word: &OsStr) -> Option<String> {
-    let starts = ["-hotlink-", "-hotlink_", "--hotlink_"];
-    starts.iter().find_map(|start| Some(format!("{PREFIX}{}", word.to_str()?.strip_prefix(start)?)))
-}
-
-fn value_of(option: &OsStr, name: &str) -> Option<PathBuf> {
-    let value = option.as_bytes().strip_prefix(format!("{PREFIX}{name}=").as_bytes())?;
-    Some(OsStr::from_bytes(value).into())
-}
-
-fn split_flags(flags: &OsStr) -> Result<Vec<OsString>> {
-    let words = shlex::bytes::split(flags.as_bytes().trim_ascii())
-        .with_context(|| format!("{FLAGS_VARIABLE} has a quote that is never closed"))?;
-    Ok(words.into_iter().map(OsString::from_vec).collect())
+    OsString::from_vec(parts).into()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn parse(line: &str) -> LinkLine {
-        LinkLine::parse(line.split(' ').map(OsString::from).collect(), None).unwrap()
+    fn parse(line: &str, flavor: Flavor) -> LinkLine {
+        let mut line = LinkLine::parse(&line.split(' ').map(OsString::from).collect::<Vec<_>>(), flavor);
+        line.complete(flavor);
+        line
     }
 
     #[test]
     fn finds_the_output_however_it_is_spelled() {
-        for line in ["-o a=b", "-oa=b", "--output=a=b", "--output a=b", "-o c -o a=b -orphan-handling=warn"] {
-            assert_eq!(parse(line).output, OsStr::new("a=b"), "{line}");
+        let last_counts = "-o c -o a=b -orphan-handling=warn -out-implib d";
+        for line in ["-o a=b", "-oa=b", "--output=a=b", "--output a=b", "--outp a=b", last_counts] {
+            assert_eq!(parse(line, Flavor::Gnu).output, OsStr::new("a=b"), "{line}");
         }
     }
 
     #[test]
-    fn a_value_is_not_an_option() {
-        let line = parse("-soname -s -mllvm -r -S --hotlink-skip -q");
-        assert_eq!(line.unstripped, ["-soname", "-s", "-mllvm", "-r"]);
-        assert_eq!(line.library_arguments(), ["--build-id=none", "--strip-debug", "--hotlink-skip=-q"]);
-        assert!(line.unserved.is_none() && !line.emits_relocations);
+    fn a_value_is_neither_an_option_nor_an_input() {
+        let line = parse("-soname -s -mllvm -r -S --entry start a.o", Flavor::Lld);
+        assert_eq!(line.kept, ["-soname", "-s", "-mllvm", "-r", "--entry", "start", "a.o"]);
+        assert_eq!(line.delegated, ["--build-id=none", "--strip-debug"]);
+        assert!(line.unserved.is_none() && line.inputs == [Path::new("a.o")]);
+    }
+
+    #[test]
+    fn only_gnu_ld_takes_abbreviations() {
+        assert!(
+            parse("-emit", Flavor::Gnu).emits_relocations && !parse("-emit", Flavor::Lld).emits_relocations
+        );
+        assert_eq!(parse("--strip-d --strip-de", Flavor::Gnu).kept, ["--strip-d"]);
     }
 
     #[test]
     fn knows_the_links_that_it_cannot_serve() {
         for line in ["-r", "-melf_i386", "-m aarch64linuxb", "--oformat binary", "-o /dev/null", "-o -"] {
-            assert!(parse(line).unserved.is_some(), "{line}");
+            assert!(parse(line, Flavor::Gnu).unserved.is_some(), "{line}");
         }
-        assert!(parse("-melf64lriscv --oformat=elf64-littleriscv").unserved.is_none());
+        for line in
+            ["-melf64lriscv --oformat=elf64-littleriscv", "-melf64lriscv_lp64", "-m elf64lriscv_lp64f"]
+        {
+            assert_eq!(parse(line, Flavor::Gnu).triple(), Some("riscv64-linux-gnu"), "{line}");
+        }
     }
 }

@@ -1,95 +1,205 @@
 //! hotlink as `ld`, `ld.lld` or `ld.mold`: a host linker makes the image, and the library rewrites it.
 
+mod capture;
 mod dependency_file;
 mod gather;
 mod host;
 mod image;
+mod import_library;
 mod line;
+mod listings;
+mod map;
+mod name;
+mod option;
+mod request;
 pub mod response_file;
+mod scratch;
+mod script;
 mod search;
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
-use self::gather::SymbolOrder;
-pub use self::host::{BuiltInLld, Flavor};
-use self::host::{Host, Messages};
+pub use self::host::BuiltInLld;
+use self::host::{Crash, Host, Messages};
 use self::line::LinkLine;
-use super::{files, library, note, warn};
-use crate::capi::hotlink_status::*;
+use self::listings::Listings;
+use self::name::LinkerName;
+pub use self::name::usual_names;
+use self::request::Request;
+use self::scratch::Scratch;
+use super::files::{self, Batch, extent};
+use super::library::{self, Job, Scope};
+use super::messages::{ChildFailed, describe, note, print_error};
+use crate::capi::arguments;
+use crate::{BuildId, Options};
 
+struct Link {
+    request: Request,
+    line: LinkLine,
+    host: Host,
+}
+
+pub fn is_linker(name: &str) -> bool {
+    LinkerName::parse(name).is_some()
+}
+
+/// `name` is what the program was called as.
 pub fn run(
-    flavor: Flavor,
+    name: &str,
     arguments: Vec<OsString>,
     built_in: Option<BuiltInLld>,
     release_memory: fn(),
 ) -> Result<ExitCode> {
-    let line = LinkLine::parse(arguments, std::env::var_os(line::FLAGS_VARIABLE))?;
-    let host = Host::find(flavor, &line, built_in)?;
-    if line.options.is_empty() || line.only_asks {
-        return host.hand_over(&line);
+    let name = LinkerName::parse(name).context("that is not the name of a linker")?;
+    let request = Request::parse(arguments, std::env::var_os(request::FLAGS_VARIABLE))?;
+    let flavor = host::flavor(name, &request);
+    let mut line = LinkLine::parse(&request.plain, flavor);
+    let host = Host::find(name, &request, line.triple(), built_in);
+    if request.asks_nothing() || line.only_asks {
+        return host?.hand_over(&request);
     }
-    let output = ["--output=".as_ref(), line.output.as_os_str()].join(OsStr::new(""));
-    let mut arguments = [line.library_arguments(), vec![output]].concat();
-    if gather::has_script(&line) {
-        arguments.push("--hotlink-use-old-text=false".into());
-    }
-    let mut options = library::Options::new(&arguments)?;
-    if line.emits_relocations && line.has_own_options && line.unserved.is_none() {
-        bail!(
-            "{}: a rewritten file cannot keep the relocations that -q asks for; drop -q, \
-             or link without hotlink's options and run `hotlink rewrite` on the result",
-            line.output.display()
-        );
-    }
-    if let Some(reason) = line.unserved.as_deref().or(line.emits_relocations.then_some("-q was given")) {
-        note_plain_link(&line, reason);
-        return host.hand_over(&line);
-    }
-
-    let order = SymbolOrder::new(&host, &line, &options)?;
-    if order.is_some() {
-        options = library::Options::new(&[arguments, vec!["--gathered".into()]].concat())?;
-        // What the profile took would otherwise add to the linker's peak.
-        release_memory();
-    }
-    let image = match host.link_for_rewrite(&line, options.build_id_size(), order.as_ref()) {
-        Ok(Some(image)) => image,
-        Ok(None) => return Ok(ExitCode::SUCCESS),
-        // A setting for a whole build must not break a link that only our additions upset.
-        Err(_) if !line.has_own_options && host.run(&line, &line.plain, Messages::Hidden, None).is_ok() => {
-            note(&format!("{} is linked as usual: the linker fails when -q is added", line.output.display()));
-            return Ok(ExitCode::SUCCESS);
-        }
-        Err(error) => return Err(error),
-    };
-    let rewritten = options.rewrite(image.bytes());
-    let name = image.into_name();
-    match rewritten {
-        Ok(output) => {
-            output.warnings().for_each(|warning| warn(&warning));
-            dependency_file::amend(&line, &name, &output.dependencies(), order.as_ref())?;
-            files::replace(&line.output, output.image(), files::EXECUTABLE)?;
-        }
-        Err(failure) if failure.status == HOTLINK_DECLINED && line.insists => {
-            bail!("cannot link {}: --hotlink-require is not met: {failure}", line.output.display());
-        }
-        Err(failure) if failure.status == HOTLINK_DECLINED => {
-            note_plain_link(&line, &failure.message);
-            host.run(&line, &line.plain, Messages::OnlyOnFailure, None)?;
-            // A profile folder may gain a profile for this program later.
-            dependency_file::amend(&line, &line.output, &line.profiles(), None)?;
-        }
-        Err(failure) => bail!("cannot link {}: {failure}", line.output.display()),
-    }
-    Ok(ExitCode::SUCCESS)
+    line.complete(flavor);
+    let context = format!("cannot link {}", line.output.display());
+    host.and_then(|host| Link { request, line, host }.run(release_memory)).map_err(|error| {
+        let error = error.context(context);
+        let Some(crash) = error.downcast_ref::<Crash>() else { return error };
+        print_error(&describe(&error));
+        ChildFailed::from(crash.status).into()
+    })
 }
 
-fn note_plain_link(line: &LinkLine, reason: &str) {
-    // Configure checks take any message for a failure.
-    if line.has_own_options {
-        note(&format!("{} is linked as usual: {reason}", line.output.display()));
+impl Link {
+    fn run(&self, release_memory: fn()) -> Result<ExitCode> {
+        let Self { request, line, host } = self;
+        let options = self.options()?;
+        ensure!(
+            !line.emits_relocations || !request.has_own_options() || line.unserved.is_some(),
+            "a rewritten file cannot keep the relocations that -q asks for; drop -q, \
+             or link without hotlink's options and run `hotlink rewrite` on the result"
+        );
+        let has_goal =
+            !options.profile.is_empty() || options.instrument.is_some() || options.shuffle.is_some();
+        let is_idle = request.options.is_empty() || !has_goal && request.expects(&line.output);
+        let obstacle = (line.unserved.as_deref())
+            .or(line.emits_relocations.then_some("-q was given"))
+            .or(is_idle.then_some("no profile was given"));
+        if let Some(reason) = obstacle {
+            self.allow_plain_link(reason)?;
+            return host.hand_over(request);
+        }
+
+        let scope = if request.has_own("report") { Scope::OneOutput } else { Scope::WholeBuild };
+        let mut job = Job::new(options, scope);
+        match self.link_and_rewrite(&mut job, release_memory) {
+            Err(error) => match library::declined(&error) {
+                Some(reason) => self.link_declined(reason, &job.options),
+                None => Err(error),
+            },
+            done => done,
+        }
+        .map(|()| ExitCode::SUCCESS)
     }
+
+    fn options(&self) -> Result<Options> {
+        let words = self.line.delegated.iter().chain(&self.request.options);
+        let mut options = arguments::parse(words.map(OsString::as_os_str))?;
+        options.host.output = Some(self.line.output.clone());
+        options.if_profiled |= !self.request.has_own_options();
+        if self.line.has_script {
+            // A script can store a function's address with no relocation, so every stub must stay.
+            options.use_old_text = Some(false);
+        }
+        Ok(options)
+    }
+
+    fn link_and_rewrite(&self, job: &mut Job, release_memory: fn()) -> Result<()> {
+        let Self { request, line, host } = self;
+        let scratch = Scratch::default();
+        let listings = Listings::new(line, &scratch)?;
+        let outputs: Vec<_> = listings.destinations().chain([&*line.output]).collect();
+        let inputs: Vec<_> = line.inputs.iter().chain(&request.response_files).map(|path| &**path).collect();
+        job.check(&outputs, &inputs)?;
+
+        let build_id_size = job.options.host.build_id.as_ref().map_or(0, BuildId::placeholder_len);
+        let mut arguments = capture::arguments(host, line, build_id_size)?;
+        arguments.extend(listings.arguments());
+        arguments.extend(gather::arguments(host.flavor, line, &mut job.options, &scratch)?);
+        // What reading the profile took would otherwise add to the linker's peak.
+        release_memory();
+        let image = match capture::image(host, line, &arguments) {
+            Ok(Some(image)) => image,
+            Ok(None) => return Ok(()),
+            Err(error) => return listings.salvage_map().and_then(|()| self.recover(error)),
+        };
+
+        let mut output = job.rewrite(image.bytes())?;
+        let listings = listings.amend(&image, &output)?;
+        drop(image);
+        if line.omits_section_headers {
+            extent::drop_section_headers(&mut output.image);
+        }
+        let mut batch = Batch::default();
+        batch.add(&line.output, &output.image, files::EXECUTABLE)?;
+        listings.iter().try_for_each(|(path, contents)| batch.add(path, contents, files::DATA))?;
+        library::commit(&line.output, &output, batch)
+    }
+
+    /// A setting for a whole build must not break a link that only our additions upset.
+    fn recover(&self, error: anyhow::Error) -> Result<()> {
+        let Self { request, line, host } = self;
+        let may_be_plain = !request.has_own_options() && !request.expects(&line.output);
+        if may_be_plain && host.run(&request.plain, Messages::Hidden, None).is_ok() {
+            note_plain_link(&line.output, "the linker fails when -q is added");
+            Ok(())
+        } else if error.is::<Crash>() {
+            Err(error.context(
+                "hotlink adds -q to the link; if the linker cannot take that, \
+                 use a newer one, or another with -fuse-ld= or --hotlink-linker=",
+            ))
+        } else {
+            Err(error)
+        }
+    }
+
+    fn link_declined(&self, reason: &str, options: &Options) -> Result<()> {
+        let Self { request, line, host } = self;
+        ensure!(!request.has_own("require"), "--hotlink-require is not met: {reason}");
+        self.allow_plain_link(reason)?;
+        // The first run has printed all but its listings.
+        let prints_listing =
+            line.map.iter().chain(&line.dependency_file).any(|path| path == files::STANDARD_OUTPUT);
+        host.run(
+            &request.plain,
+            if prints_listing { Messages::Shown } else { Messages::OnlyOnFailure },
+            None,
+        )?;
+
+        // A profile folder may gain a profile for this program later.
+        let Some(path) = line.dependency_file.as_ref().filter(|path| !files::is_special(path)) else {
+            return Ok(());
+        };
+        let rules = dependency_file::amend(&files::map(path)?, &line.output, &line.output, &options.profile)?;
+        files::replace(path, &rules, files::DATA)
+    }
+
+    /// Fails if the output was expected to be rewritten, and otherwise tells those who care that it is not.
+    fn allow_plain_link(&self, reason: &str) -> Result<()> {
+        let Self { request, line, .. } = self;
+        if request.expects(&line.output) {
+            bail!("--hotlink-expect names it, but it would be linked as usual: {reason}");
+        }
+        // A whole build has many links that no profile is for, and configure takes a message for a failure.
+        if request.has_own_options() || request.inherits("require") && !line.output.ends_with("conftest") {
+            note_plain_link(&line.output, reason);
+        }
+        Ok(())
+    }
+}
+
+fn note_plain_link(output: &Path, reason: &str) {
+    note(&format!("{} is linked as usual: {reason}", output.display()));
 }

@@ -3,28 +3,41 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
 const MAX_DEPTH: usize = 32;
 
 pub fn expand(arguments: &[OsString]) -> Result<Vec<OsString>> {
-    let mut expanded = Vec::new();
-    expand_into(arguments, 0, &mut expanded)?;
-    Ok(expanded)
+    Ok(expand_noting_files(arguments)?.0)
 }
 
-fn expand_into(arguments: &[OsString], depth: usize, expanded: &mut Vec<OsString>) -> Result<()> {
+/// Also returns the response files that were read.
+pub fn expand_noting_files(arguments: &[OsString]) -> Result<(Vec<OsString>, Vec<PathBuf>)> {
+    let (mut expanded, mut files) = (Vec::new(), Vec::new());
+    expand_into(arguments, 0, &mut expanded, &mut files)?;
+    Ok((expanded, files))
+}
+
+fn expand_into(
+    arguments: &[OsString],
+    depth: usize,
+    expanded: &mut Vec<OsString>,
+    files: &mut Vec<PathBuf>,
+) -> Result<()> {
     for argument in arguments {
         // What cannot be read stays an argument, for the host to judge.
-        match argument.as_bytes().strip_prefix(b"@").map(|path| std::fs::read(OsStr::from_bytes(path))) {
-            Some(Ok(text)) => {
+        let path = argument.as_bytes().strip_prefix(b"@").map(OsStr::from_bytes);
+        match path.map(|path| (path, std::fs::read(path))) {
+            Some((path, Ok(text))) => {
                 let name = argument.display();
                 ensure!(
                     depth < MAX_DEPTH,
                     "{name}: response files nest over {MAX_DEPTH} deep; is there a loop?"
                 );
-                expand_into(&split(&text), depth + 1, expanded)?;
+                files.push(path.into());
+                expand_into(&split(&text), depth + 1, expanded, files)?;
             }
             _ => expanded.push(argument.clone()),
         }

@@ -7,28 +7,29 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::Flavor;
+use super::name::{Flavor, LinkerName};
+use crate::driver::files;
 
-pub fn by_flavor(flavor: Flavor, triple: Option<&str>) -> Result<PathBuf> {
+/// `triple` is that of the machine that the link is for.
+pub fn namesake(name: LinkerName, triple: Option<&str>) -> Result<PathBuf> {
     // gcc lists its own tool folders in COMPILER_PATH; a cross gcc's GNU ld is there as plain `ld`.
     let in_toolchain = |name| in_folders("COMPILER_PATH", name);
     let in_path = |name: &str| in_folders("PATH", name);
-    let (found, wanted) = match flavor {
-        Flavor::Gnu(name) => {
-            let cross = || in_path(&format!("{}-{name}", triple?));
-            (in_toolchain(name).or_else(cross).or_else(|| in_path(name)), "GNU ld")
-        }
-        Flavor::Mold => {
-            (in_toolchain("ld.mold").or_else(|| in_path("ld.mold")).or_else(|| in_path("mold")), "mold")
-        }
+    let anywhere = |name| in_toolchain(name).or_else(|| in_path(name));
+    let LinkerName { whole, native, version, flavor } = name;
+    // lld and mold serve every machine under one name.
+    let universal = || anywhere(whole).or_else(|| anywhere(native));
+    let found = match flavor {
+        Flavor::Gnu => in_toolchain(whole)
+            .or_else(|| in_path(&format!("{}-{whole}", triple?)))
+            .or_else(|| in_path(whole)),
+        _ if version.is_some() => universal(),
+        Flavor::Mold => universal().or_else(|| in_path("mold")),
         // rustc puts the folder of its rust-lld on PATH.
-        Flavor::Lld => {
-            let unversioned = in_toolchain("ld.lld").or_else(|| in_path("ld.lld"));
-            (unversioned.or_else(newest_lld).or_else(|| in_path("rust-lld")), "lld")
-        }
+        Flavor::Lld => universal().or_else(newest_lld).or_else(|| in_path("rust-lld")),
     };
     found.with_context(|| {
-        format!("cannot find {wanted}; install it, or name a linker with --hotlink-linker=PATH")
+        format!("cannot find the linker {whole}; install it, or name a linker with --hotlink-linker=PATH")
     })
 }
 
@@ -70,7 +71,6 @@ fn is_host(path: &Path) -> bool {
 
 /// This program under any name, or a link to another installation, which would call us back.
 fn is_hotlink(path: &Path) -> bool {
-    let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-    env::current_exe().is_ok_and(|program| identity(&program) == identity(path))
+    env::current_exe().is_ok_and(|program| files::is_same(&program, path))
         || fs::canonicalize(path).is_ok_and(|target| target.ends_with("hotlink"))
 }

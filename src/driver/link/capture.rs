@@ -1,0 +1,102 @@
+//! Getting the image from the host, while the old output stays where it is.
+//!
+//! lld and mold write to a temporary file beside any output but `-`, so that name is the only way to keep the
+//! image in memory. GNU ld seeks in its output, and gets a temporary file. But a host can use its output's name
+//! for a symbol version or for further files. It then writes under the real name, and the old file steps aside.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::MemfdFlags;
+
+use super::host::{Host, Messages, memory_file};
+use super::image::Image;
+use super::line::LinkLine;
+use super::name::Flavor;
+use crate::driver::interrupt::Temporary;
+use crate::driver::messages::{ChildFailed, warn};
+
+/// The line's arguments, changed to keep relocations and to leave a blank build ID.
+pub fn arguments(host: &Host, line: &LinkLine, build_id_size: usize) -> Result<Vec<OsString>> {
+    let mut arguments = line.kept.clone();
+    arguments.push("--emit-relocs".into());
+    arguments.push(format!("--build-id=0x{}", "00".repeat(build_id_size)).into());
+    // That optimization retargets calls and zeroes the relocations of debug sections.
+    if line.may_shortcut_branches && host.is_lld_with("--no-branch-to-branch")? {
+        arguments.push("--no-branch-to-branch".into());
+    }
+    if line.merges_debug_names && host.flavor == Flavor::Lld {
+        warn(&format!(
+            "{}: --debug-names is turned off, since lld crashes on it under -q; each unit keeps its own index",
+            line.output.display()
+        ));
+        arguments.push("--no-debug-names".into());
+    }
+    if host.flavor == Flavor::Mold {
+        // Its child would otherwise hold on to its memory while we work.
+        arguments.push("--no-fork".into());
+    }
+    Ok(arguments)
+}
+
+/// A line such as `ld -v` gives no image.
+pub fn image(host: &Host, line: &LinkLine, arguments: &[OsString]) -> Result<Option<Image>> {
+    let output = &*line.output;
+    if let Some(lld) = host.built_in {
+        let memory = memory_file(MemfdFlags::CLOEXEC)?;
+        return match (lld.link)(&with_output(arguments, output), Some(&memory)) {
+            0 => Image::whole(&memory, output.into()),
+            status => bail!(ChildFailed(status)),
+        };
+    }
+    let image = match host.flavor {
+        _ if line.uses_output_name => return under_real_name(host, arguments, output, Messages::Shown),
+        Flavor::Gnu => in_temporary_file(host, arguments, output)?,
+        // mold closes its standard output after the image.
+        Flavor::Mold if line.prints_afterwards => in_temporary_file(host, arguments, output)?,
+        Flavor::Lld | Flavor::Mold => on_standard_output(host, arguments)?,
+    };
+    if image.as_ref().is_some_and(Image::holds_its_name) {
+        drop(image);
+        return under_real_name(host, arguments, output, Messages::OnlyOnFailure);
+    }
+    Ok(image)
+}
+
+/// Traces and version lines share that stream with the image.
+fn on_standard_output(host: &Host, arguments: &[OsString]) -> Result<Option<Image>> {
+    let memory = memory_file(MemfdFlags::CLOEXEC)?;
+    let ran = host.run(&with_output(arguments, Path::new("-")), Messages::Shown, Some(&memory));
+    let (image, text) = Image::among_text(&memory)?;
+    io::stdout().write_all(&text)?;
+    ran.map(|()| image)
+}
+
+fn in_temporary_file(host: &Host, arguments: &[OsString], output: &Path) -> Result<Option<Image>> {
+    let folder = Temporary::folder()?;
+    // GNU ld names symbol versions after the last component.
+    let path = folder.join(output.file_name().unwrap_or(OsStr::new("a.out")));
+    in_file(host, arguments, &path, Messages::Renamed { from: &path, to: output })
+}
+
+fn under_real_name(
+    host: &Host,
+    arguments: &[OsString],
+    output: &Path,
+    messages: Messages,
+) -> Result<Option<Image>> {
+    let path = Temporary::in_place_of(output).context("cannot move the old file aside")?;
+    in_file(host, arguments, &path, messages)
+}
+
+fn in_file(host: &Host, arguments: &[OsString], path: &Path, messages: Messages) -> Result<Option<Image>> {
+    host.run(&with_output(arguments, path), messages, None)?;
+    if path.exists() { Image::whole(&File::open(path)?, path.into()) } else { Ok(None) }
+}
+
+fn with_output(arguments: &[OsString], output: &Path) -> Vec<OsString> {
+    [arguments, &["-o".into(), output.into()]].concat()
+}
