@@ -156,6 +156,15 @@ impl Code {
         start..start + self.operands[start..].iter().take_while(|operand| operand.insn == address).count()
     }
 
+    /// Whether the instruction at `index` is one of the first no-ops after a call. A callee, which may be in another
+    /// file, can find a tag or a number in their bytes.
+    pub fn is_tag(&self, index: usize) -> bool {
+        const LONGEST_TAG: usize = 4;
+        let mut before = self.insns[..index].iter().rev().take(LONGEST_TAG);
+        self.insns[index].flow == Flow::Nop
+            && before.find(|insn| insn.flow != Flow::Nop).is_some_and(Insn::is_call)
+    }
+
     /// Whether some operand is relative to another instruction, as `%pcrel_lo` is.
     pub fn has_pairs(&self) -> bool {
         self.operands.iter().any(Operand::is_paired)

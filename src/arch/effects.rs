@@ -159,6 +159,15 @@ pub struct Effects {
     pub op: Op,
 }
 
+/// What it takes to follow a value through the stack, and to see it used as an address.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    /// What it reads, be that into an integer register or not.
+    pub reads: Option<Memory>,
+    /// The constant that it adds to the stack pointer.
+    pub stack_step: i64,
+}
+
 impl Effects {
     pub(super) fn new(op: Op, reads: Registers, writes: Registers) -> Self {
         Effects { reads, writes, clobbers: writes, op }

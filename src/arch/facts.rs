@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Registers, Transfer};
+use super::{Register, Registers, Transfer};
 
 pub struct Facts {
     pub instruction_alignment: u64,
@@ -48,6 +48,15 @@ impl Facts {
     /// Whether a long jump is built in place, rather than sent through a thunk or not needed at all.
     pub fn jumps_need_scratch(&self) -> bool {
         !self.has_thunks && !self.jump_scratch.is_empty()
+    }
+
+    /// Where a plain call leaves its return address, unless that is on the stack.
+    pub fn link_register(&self) -> Registers {
+        self.call_registers - self.frame_registers
+    }
+
+    pub fn stack_pointer(&self) -> Register {
+        (self.call_registers & self.frame_registers).first().expect("every ISA has a stack pointer")
     }
 
     pub fn has_short_branches(&self) -> bool {

@@ -22,7 +22,7 @@ use object::elf;
 
 pub use code::{Code, Flaw, Flow, Insn, Operand, Usage};
 pub use disassembler::disassembler;
-pub use effects::{Effects, Memory, Op, Register, Registers, Width};
+pub use effects::{Effects, Memory, Op, Register, Registers, Traffic, Width};
 pub use facts::Facts;
 pub use fingerprint::Fingerprint;
 use fingerprint::Forms;
@@ -93,6 +93,8 @@ pub enum DataRelocation {
     Rebased,
     /// It does not put the symbol's address anywhere, or the dynamic symbol alone decides.
     Inert,
+    /// The loader stores the symbol's address and ignores the addend, where `-z mark-plt` names the PLT entry.
+    Slot,
     Unknown,
 }
 
@@ -131,6 +133,9 @@ pub trait Arch: micro::Assemble + Sync {
     fn effects(&self, image: &Image, insns: &[Insn]) -> Vec<Effects> {
         insns.iter().map(|insn| self.describe(image.bytes_in(insn.range()), insn.address).1).collect()
     }
+
+    /// How the first instruction of `bytes` uses memory.
+    fn traffic(&self, bytes: &[u8]) -> Traffic;
 
     fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation;
 

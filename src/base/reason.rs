@@ -25,7 +25,7 @@ impl Reason {
             Reason::Skipped => ("skipped", "It matches a skip pattern."),
             Reason::OutsideText => (
                 "outside-text",
-                "Its section is not .text, and programs test addresses against such a section's bounds.",
+                "It lies in a section of its own or in an OCaml module, and programs test addresses against the bounds of those.",
             ),
             Reason::Undecodable => {
                 ("undecodable", "It has bytes that are not instructions, or a branch into the middle of one.")

@@ -229,6 +229,16 @@ impl Graph {
             || self.entries.iter().any(|&id| self[id].range.start == address)
     }
 
+    /// Whether nothing may come between a call and `address`, to which it returns: the program knows that address,
+    /// or the callee may read the no-op there.
+    pub fn is_named_return(&self, address: u64) -> bool {
+        self.code.index_of(address).is_some_and(|index| {
+            let follows_call = self.code.insns[..index].last().is_some_and(Insn::is_call);
+            self.code.is_tag(index)
+                || (follows_call && self.labels.binary_search_by_key(&address, |label| label.0).is_ok())
+        })
+    }
+
     /// The block that stands for `id` in the output.
     pub fn live(&self, id: BlockId) -> BlockId {
         self[id].replacement.unwrap_or(id)

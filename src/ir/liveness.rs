@@ -71,11 +71,11 @@ impl Liveness {
         Search::run(program, Some(graph), Point::Step(id, 0), facts.jump_scratch | saved, true).dead.first()
     }
 
-    /// Likewise for a jump to a function, on the way to which the ABI sets a register or two aside.
+    /// Likewise for a jump to a function, which may also go through a register that the ABI sets aside.
     pub fn scratch_for_function(program: &Program, address: u64) -> Option<Register> {
         let facts = program.arch.facts();
         let found = Search::run(program, None, Point::Input(address), facts.jump_scratch, true);
-        found.dead.first().or((found.unread & facts.linkage_scratch).first())
+        found.dead.first().or((found.unread & program.spare_linkage(address)).first())
     }
 }
 

@@ -73,7 +73,8 @@ impl Builder<'_> {
         }
     }
 
-    /// The address of a block that is in an atomic sequence, or is where `longjmp` resumes a call.
+    /// The address of a block that is in an atomic sequence, is where `longjmp` resumes a call, or is at a
+    /// return address that the program knows.
     fn needs_its_predecessor(&self, first: usize) -> Option<u64> {
         let code = &self.draft.code;
         let (previous, insn) = (&code.insns[first.checked_sub(1)?], &code.insns[first]);
@@ -84,7 +85,9 @@ impl Builder<'_> {
             && insn.flow == Flow::Mark
             && self.draft.is_inner(insn.address)
             && !self.draft.pads.contains(&insn.address);
-        (previous.end() == insn.address && (is_atomic || is_resumed)).then_some(insn.address)
+        let is_known = previous.is_call() && self.draft.labels.contains(&insn.address);
+        let is_bound = is_atomic || is_resumed || is_known || code.is_tag(first);
+        (previous.end() == insn.address && is_bound).then_some(insn.address)
     }
 
     fn block(&self, indices: Range<usize>) -> Block {
@@ -92,13 +95,15 @@ impl Builder<'_> {
         let insns = &code.insns[indices.clone()];
         let last = insns[insns.len() - 1];
         let terminator = Some(last).filter(|last| matches!(last.flow, Flow::Jump | Flow::Branch));
-        let is_alignment = |insn: &&Insn| {
+        let is_alignment = |&index: &usize| {
+            let insn = &code.insns[index];
             insn.flow == Flow::Nop
+                && !code.is_tag(index)
                 && function.markers.binary_search(&insn.address).is_err()
                 && function.labels.binary_search(&insn.address).is_err()
         };
         let dropped =
-            if terminator.is_some() { 1 } else { insns.iter().rev().take_while(is_alignment).count() };
+            if terminator.is_some() { 1 } else { indices.clone().rev().take_while(is_alignment).count() };
         let mut frame_at = self.frames_from(insns[0].address);
         let step = |index: usize| {
             let kind = match self.dispatches.edits.get(&index) {

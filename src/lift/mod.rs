@@ -28,6 +28,7 @@ struct Draft<'p> {
 
 pub fn lift(program: &Program, id: FunctionId) -> Result<Graph, Reason> {
     let mut draft = Draft::new(program, id)?;
+    draft.check_callees()?;
     draft.pair_halves()?;
     draft.check_islands()?;
     draft.cover_with_unwind_rows()?;
@@ -56,6 +57,15 @@ impl<'p> Draft<'p> {
         self.function.contains(address)
             && self.program.entry_at(address).is_none()
             && self.program.islands_in(&(address..address + 1)).next().is_none()
+    }
+
+    /// A callee that reads what follows its call must find there what it always did.
+    fn check_callees(&self) -> Result<(), Reason> {
+        let is_inspected = |insn| self.program.is_inspected(insn);
+        match self.code.insns.iter().filter(|insn| insn.flow == Flow::Call).any(is_inspected) {
+            true => Err(Reason::InnerCall),
+            false => Ok(()),
+        }
     }
 
     /// Tells each upper half of an address what its users in other fragments name.

@@ -14,7 +14,10 @@ use crate::elf::{Plan, Relocation, Section, integer};
 /// A loaded word that holds an address of code.
 #[derive(Clone, Copy, Debug)]
 pub struct Pointer {
+    /// Where the file stores the address: in the word itself, or in the addend of its relocation.
     pub site: u64,
+    /// Where the running program finds it.
+    pub word: u64,
     pub target: u64,
     pub size: u8,
     /// Whether it lies where compilers put jump tables and tables of labels.
@@ -212,6 +215,7 @@ impl Finder<'_> {
             Role::Pinning => self.found.pins.push((target, Reason::AddressTable)),
             role => self.found.pointers.push(Pointer {
                 site: slot,
+                word: site,
                 target,
                 size,
                 may_be_label: role == Role::Data,
@@ -231,6 +235,7 @@ impl Finder<'_> {
                         self.add_pointer(site, site, 8, target);
                     }
                 }
+                DataRelocation::Slot => {}
                 DataRelocation::Inert | DataRelocation::Absolute(_) if relocation.addend == 0 => {}
                 _ if self.names_code(&relocation) => self.add_unknown(&relocation),
                 _ => {}

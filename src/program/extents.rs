@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::FunctionId;
 use crate::arch::Arch;
-use crate::base::sorted::{Starts, overlapping, starting_in};
+use crate::base::sorted::{Starts, merge, overlapping, starting_in};
 use crate::elf::{Image, Section, Symbol};
 use crate::unwind::Frames;
 
@@ -33,6 +33,8 @@ pub(super) struct Extents {
     islands: Vec<Range<u64>>,
     /// The address and size of each symbol in data.
     objects: Vec<(u64, u64)>,
+    /// Those of them that are C++ virtual tables, in order.
+    virtual_tables: Vec<Range<u64>>,
 }
 
 pub(super) fn is_text(section: &Section) -> bool {
@@ -41,6 +43,7 @@ pub(super) fn is_text(section: &Section) -> bool {
 
 impl Extents {
     pub fn find(image: &Image, arch: &dyn Arch, frames: &Frames) -> Extents {
+        let mut virtual_tables = Vec::new();
         let (mut symbols, mut foreign_symbols, mut marks, mut objects) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for symbol in
@@ -54,6 +57,9 @@ impl Extents {
             if !section.is_code() {
                 if section.is_allocated() && !image.symbols.is_temporary_label(&symbol) {
                     objects.push((symbol.address, symbol.size));
+                    if image.symbols.name(&symbol).starts_with(b"_ZTV") {
+                        virtual_tables.push(symbol.address..symbol.address.saturating_add(symbol.size));
+                    }
                 }
             } else if symbol.is_function() && section.range().contains(&symbol.address) {
                 symbols.push(symbol);
@@ -68,6 +74,7 @@ impl Extents {
         });
         marks.par_sort_unstable();
         objects.par_sort_unstable();
+        merge(&mut virtual_tables);
 
         let (fragments, starts, gaps) = Default::default();
         let mut extents = Extents {
@@ -78,6 +85,7 @@ impl Extents {
             foreign_symbols,
             islands: islands(image, &marks),
             objects,
+            virtual_tables,
         };
         for section in image.loaded_sections().filter(|section| section.is_code()) {
             extents.divide(section, arch, frames);
@@ -144,6 +152,10 @@ impl Extents {
         let ends = self.islands_in(range.clone()).chain(std::iter::once(range.end..range.end));
         ends.map(move |island| std::mem::replace(&mut start, island.end)..island.start)
             .filter(|part| !part.is_empty())
+    }
+
+    pub fn is_in_virtual_table(&self, address: u64) -> bool {
+        !overlapping(&self.virtual_tables, &(address..address + 1), |table| table).is_empty()
     }
 
     pub fn object_at(&self, image: &Image, address: u64) -> (Option<u64>, u64) {

@@ -1,5 +1,6 @@
 //! Joins fragments into functions, and decides what each reference to code means for them.
 
+mod returns;
 mod tables;
 mod unseen;
 
@@ -19,6 +20,7 @@ use crate::base::Reason;
 struct Uses {
     is_entered: bool,
     is_address_taken: bool,
+    is_address_known: bool,
     keeps_address: bool,
     /// Whether the function's own code leads there.
     is_reached_within: bool,
@@ -36,10 +38,13 @@ struct Notes {
     /// Whether it resumes its caller past the return address, as split stacks' `__morestack` does.
     skips_in_caller: bool,
     borders_named_padding: bool,
+    /// Of a root: whether its function has an indirect jump.
+    dispatches: bool,
 }
 
 struct Grouper<'p> {
     program: &'p Program<'p>,
+    scans: &'p [Scan],
     /// A union-find forest over fragments. A root is its tree's lowest member.
     parents: Vec<usize>,
     notes: Vec<Notes>,
@@ -56,6 +61,7 @@ pub(super) fn functions(
     let count = scans.len();
     let mut grouper = Grouper {
         program,
+        scans,
         parents: (0..count).collect(),
         notes: (0..count).map(|_| Notes::default()).collect(),
         guessed_targets: data.guessed_targets.clone(),
@@ -77,6 +83,8 @@ pub(super) fn functions(
         grouper.add_gap(gap, scan);
     }
     grouper.add_data(data);
+    grouper.add_final_returns(&data.pointers);
+    grouper.pin_bounded_code();
     grouper.finish()
 }
 
@@ -130,8 +138,17 @@ impl Grouper<'_> {
         }
     }
 
-    /// Notes a pointer to `address` from outside the function.
+    /// Notes a pointer to `address` that the program holds, outside the function.
     fn take_address(&mut self, address: u64, can_update: bool) {
+        self.note_final_return(address);
+        self.expose(address, can_update);
+        if let Some(uses) = self.code_at(address).and_then(|index| self.uses(index, address)) {
+            uses.is_address_known = true;
+        }
+    }
+
+    /// Likewise for one that only the loader or a virtual call uses.
+    fn expose(&mut self, address: u64, can_update: bool) {
         let Some(index) = self.named_code(address) else { return };
         match self.uses(index, address) {
             Some(uses) => {
@@ -180,9 +197,9 @@ impl Grouper<'_> {
             }
         }
         for symbol in image.dynamic_symbols.iter().filter(|symbol| symbol.has_address()) {
-            self.take_address(symbol.address, symbol.is_function());
+            self.expose(symbol.address, symbol.is_function());
         }
-        self.take_address(image.entry_point(), true);
+        self.expose(image.entry_point(), true);
     }
 
     fn join_bodies(&mut self, index: usize, scan: &Scan, targets: &[Option<usize>]) {
@@ -236,7 +253,7 @@ impl Grouper<'_> {
         }
         if scan.falls_through {
             // What runs into a function may also be a tag that callers read through its address.
-            self.take_address(fragment.padded_end, false);
+            self.expose(fragment.padded_end, false);
         }
         self.add_doubts(scan);
     }
@@ -262,6 +279,7 @@ impl Grouper<'_> {
     }
 
     fn add_operand(&mut self, source: Option<usize>, operand: &Operand, can_update: bool) {
+        self.note_final_return(operand.target);
         let Some(target) = self.named_code(operand.target) else { return };
         let is_own = source.is_some_and(|source| self.are_joined(source, target));
         if operand.usage == Usage::Access {
@@ -291,7 +309,7 @@ impl Grouper<'_> {
         // Data before an entry is read through the function's address; and a table may end there.
         if self.program.image.section_at(gap.start).is_some_and(|section| section.range().contains(&gap.end))
         {
-            self.take_address(gap.end, false);
+            self.expose(gap.end, false);
         }
         self.add_doubts(scan);
     }
@@ -316,6 +334,8 @@ impl Grouper<'_> {
             let is_cold_start = self.notes[index].start.is_reached_within && self.is_named_cold(index);
             if pointer.may_be_label && (self.uses(index, pointer.target).is_none() || is_cold_start) {
                 self.notes[index].labels.push(pointer.target);
+            } else if self.program.extents.is_in_virtual_table(pointer.word) {
+                self.expose(pointer.target, true);
             } else {
                 self.take_address(pointer.target, true);
             }
@@ -371,6 +391,7 @@ impl Grouper<'_> {
                     .first()
                     .map(|symbol| symbol.index),
                 is_address_taken: uses.is_address_taken,
+                is_address_known: uses.is_address_known,
                 keeps_address: uses.keeps_address,
             };
             if Some(index) == main {

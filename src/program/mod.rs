@@ -7,11 +7,14 @@
 mod data;
 mod extents;
 mod group;
+mod linkage;
 mod markers;
+mod peek;
 mod scan;
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use foldhash::HashMap;
 use rayon::prelude::*;
@@ -21,7 +24,7 @@ pub use extents::Fragment;
 pub use markers::Marker;
 pub use scan::Scan;
 
-use crate::arch::{Arch, Code, Flaw, Insn};
+use crate::arch::{Arch, Code, Flaw, Insn, Registers};
 use crate::base::Reason;
 use crate::elf::{Image, Plan, Symbol};
 use crate::unwind::Frames;
@@ -66,6 +69,9 @@ pub struct Entry {
     /// Its symbol in `.symtab`, if it has one.
     pub symbol: Option<u32>,
     pub is_address_taken: bool,
+    /// Whether the program itself holds that address, and so may compare a fault with it or patch the code there. It
+    /// cannot tell what a C++ virtual table or the symbol table holds.
+    pub is_address_known: bool,
     /// Whether pointers go on naming the old address, because one of them cannot be updated or something is
     /// read through them. Calls still go to the new one.
     pub keeps_address: bool,
@@ -93,6 +99,10 @@ pub struct Program<'a> {
     pub anchors: Vec<u64>,
     /// Functions after whose call some fragment ends, in order. Most of them never return.
     final_callees: Vec<u64>,
+    /// By function; see [`linkage::needed`].
+    needed_linkage: Vec<Registers>,
+    /// By entry; see [`Self::is_inspected`].
+    inspects_caller: Vec<OnceLock<bool>>,
 }
 
 impl Function {
@@ -132,6 +142,8 @@ impl<'a> Program<'a> {
             section_references: HashMap::default(),
             anchors: Vec::new(),
             final_callees: Vec::new(),
+            needed_linkage: Vec::new(),
+            inspects_caller: Vec::new(),
         };
         let scan_all = |ranges: Vec<Range<u64>>| -> Result<Vec<Scan>> {
             ranges
@@ -175,7 +187,10 @@ impl<'a> Program<'a> {
             }
         }
         program.entry_ids = program.entries.iter().map(|entry| (entry.address, entry.id)).collect();
-        Ok(Program { scans, gap_scans: gaps, pointers: data.pointers, markers: data.markers, ..program })
+        program.inspects_caller = program.entries.iter().map(|_| OnceLock::new()).collect();
+        let program =
+            Program { scans, gap_scans: gaps, pointers: data.pointers, markers: data.markers, ..program };
+        Ok(Program { needed_linkage: linkage::needed(&program), ..program })
     }
 
     /// By address.
@@ -199,11 +214,21 @@ impl<'a> Program<'a> {
             .map(|fragment| fragment.function)
     }
 
+    /// Those of a function's fragments.
+    fn scans_of(&self, id: FunctionId) -> impl Iterator<Item = &Scan> {
+        let fragments = self.function(id).fragments.iter();
+        fragments.filter_map(|range| Some(&self.scans[self.extents.index_at(range.start)?]))
+    }
+
     /// Whether a function has a direct call.
     pub fn makes_calls(&self, id: FunctionId) -> bool {
-        let fragments =
-            self.function(id).fragments.iter().filter_map(|range| self.extents.index_at(range.start));
-        fragments.flat_map(|index| &self.scans[index].transfers).any(Insn::is_call)
+        self.scans_of(id).flat_map(|scan| &scan.transfers).any(Insn::is_call)
+    }
+
+    /// The registers that a stub or a thunk may overwrite on the way to `address`, though the code there does not.
+    pub fn spare_linkage(&self, address: u64) -> Registers {
+        let needed = self.function_at(address).map_or(Registers::NONE, |id| self.needed_linkage[id.index()]);
+        self.arch.facts().linkage_scratch - needed
     }
 
     /// Whether a direct call leaves its return address where functions expect it.

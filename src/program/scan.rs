@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Program;
-use crate::arch::{Code, Flaw, Flow, Insn, Operand, Usage};
+use crate::arch::{Code, Flaw, Flow, Insn, Operand, Registers, Usage};
 use crate::base::Reason;
 use crate::elf::{Plan, Relocation};
 use crate::unwind::Handlers;
@@ -31,6 +31,11 @@ pub struct Scan {
     /// Whether it does so, or would if its last call returned.
     pub may_run_on: bool,
     pub(super) final_callee: Option<u64>,
+    /// Whether its very last instruction is a call, so that its end is a return address.
+    pub(super) ends_in_call: bool,
+    /// Which of [`crate::arch::Facts::linkage_scratch`] it reads, and which it overwrites or hands to the ABI.
+    pub(super) linkage_read: Registers,
+    pub(super) linkage_written: Registers,
 }
 
 pub(super) fn cannot_follow() -> Error {
@@ -55,6 +60,7 @@ impl Scan {
             ..Scan::default()
         };
         scan.note_ending(program, &range, code);
+        scan.note_linkage(program, code);
         scan.note_section_references(program, plan, &range, code)?;
         decode_overlapping(program, &range, code);
 
@@ -94,10 +100,23 @@ impl Scan {
         if self.falls_through && code.insns.iter().all(|insn| matches!(insn.flow, Flow::Next | Flow::Nop)) {
             self.pinned = Some(Reason::Prefix);
         }
+        self.ends_in_call = code.insns.last().is_some_and(|last| last.is_call() && last.end() == range.end);
         self.final_callee = real
             .find(|insn| insn.flow != Flow::Trap)
             .filter(|insn| insn.flow == Flow::Call)
             .map(|call| call.target);
+    }
+
+    fn note_linkage(&mut self, program: &Program, code: &Code) {
+        let linkage = program.arch.facts().linkage_scratch;
+        if linkage.is_empty() || code.flaw.is_some_and(|flaw| flaw != Flaw::Unsupported) {
+            return;
+        }
+        for (insn, effects) in code.insns.iter().zip(program.arch.effects(program.image, &code.insns)) {
+            self.linkage_read |= effects.reads & linkage;
+            self.linkage_written |=
+                if insn.flow == Flow::IndirectCall { linkage } else { effects.writes & linkage };
+        }
     }
 
     /// The address alone cannot tell these: the end of one section is the start of the next.

@@ -60,8 +60,7 @@ impl Prelude {
             code_factor: cie.code_alignment_factor(),
             data_factor: cie.data_alignment_factor(),
             return_register: cie.return_address_register(),
-            state: UnwindState::initial(section, bases, cie)
-                .filter(|_| can_advance && !cie.is_signal_trampoline())?,
+            state: UnwindState::initial(section, bases, cie).filter(|_| can_advance)?,
         })
     }
 }

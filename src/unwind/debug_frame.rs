@@ -22,7 +22,12 @@ impl<'a> DebugRows<'a> {
         fdes: &[FrameDescriptionEntry<Slice>],
     ) -> Option<Self> {
         let bases = BaseAddresses::default();
-        let prelude = Prelude::new(section, &bases, fdes.first()?.cie(), facts)?;
+        let prelude = Prelude::new(
+            section,
+            &bases,
+            Some(fdes.first()?.cie()).filter(|cie| !cie.is_signal_trampoline())?,
+            facts,
+        )?;
         let (mut context, mut rows) = (UnwindContext::new(), Rows::new(&prelude));
         for fde in fdes {
             rows.append(fde.rows(section, &bases, &mut context).ok()?, fde.end_address()).ok()?;

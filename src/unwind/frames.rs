@@ -1,5 +1,6 @@
 //! An index of `.eh_frame`: its records, and where their pointers lie, so that they can be copied.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use gimli::{DwEhPe, EhFrame, UnwindContext, UnwindSection};
@@ -12,7 +13,9 @@ use crate::elf::Image;
 use crate::{Error, Result};
 
 pub struct Frames<'a> {
-    pub(super) section: EhFrame<Slice<'a>>,
+    /// The section as `gimli` can read it: with an `S` for each letter of an augmentation that it does not know.
+    readable: Cow<'a, [u8]>,
+    vendor: gimli::Vendor,
     pub(super) bytes: &'a [u8],
     pub(super) address: u64,
     pub(super) cies: Vec<Cie<'a>>,
@@ -48,6 +51,9 @@ pub struct Fde {
     pub(super) cie: usize,
 }
 
+/// The letters that mark return addresses as signed with the B key, and frames as tagged. They have no data.
+const FLAGS: [u8; 2] = *b"BG";
+
 /// The length and the CIE pointer that start each record.
 pub(super) const RECORD_HEADER: usize = 8;
 
@@ -55,9 +61,8 @@ impl<'a> Frames<'a> {
     pub fn parse(image: &Image<'a>, facts: &Facts) -> Result<Self> {
         let input = image.section_named(".eh_frame").filter(|section| section.is_allocated());
         let (bytes, address) = input.map_or((&[][..], 0), |section| (section.bytes, section.address));
-        let mut section = EhFrame::new(bytes, gimli::LittleEndian);
-        section.set_vendor(facts.dwarf_vendor);
-        let mut frames = Frames { section, bytes, address, cies: Vec::new(), fdes: Vec::new() };
+        let (readable, vendor) = (bytes.into(), facts.dwarf_vendor);
+        let mut frames = Frames { readable, vendor, bytes, address, cies: Vec::new(), fdes: Vec::new() };
         let mut offset = 0;
         while offset + 4 <= bytes.len() {
             offset = frames.parse_record(image, facts, offset).ok_or_else(|| {
@@ -87,7 +92,13 @@ impl<'a> Frames<'a> {
                 .flatten()
                 .all(|encoding| pointer::is_movable(encoding, image))
                 .then_some(())?;
-            cie.prelude = self.parse_prelude(offset, facts);
+            // The letters follow the version.
+            for (at, letter) in (offset + RECORD_HEADER + 1..).zip(cie.augmentation) {
+                if FLAGS.contains(letter) {
+                    self.readable.to_mut()[at] = b'S';
+                }
+            }
+            cie.prelude = self.parse_prelude(offset, facts).filter(|_| !cie.augmentation.contains(&b'S'));
             self.cies.push(cie);
         } else {
             let cie_offset = (offset + 4).checked_sub(cie_distance)?;
@@ -109,20 +120,26 @@ impl<'a> Frames<'a> {
     }
 
     fn parse_prelude(&self, offset: usize, facts: &Facts) -> Option<Prelude> {
-        let cie = self.section.cie_from_offset(&self.bases(), offset.into()).ok()?;
-        Prelude::new(&self.section, &self.bases(), &cie, facts)
+        let cie = self.section().cie_from_offset(&self.bases(), offset.into()).ok()?;
+        Prelude::new(&self.section(), &self.bases(), &cie, facts)
     }
 
     /// The rows of a function's FDEs, under the state that `cie` sets up.
     pub(super) fn rows(&self, cie: usize, fdes: &[&Fde]) -> Option<Rows> {
-        let (bases, mut context) = (self.bases(), UnwindContext::new());
+        let (section, bases, mut context) = (self.section(), self.bases(), UnwindContext::new());
         let mut rows = Rows::new(self.cies[cie].prelude.as_ref()?);
         for fde in fdes {
             let offset = fde.record.start.into();
-            let entry = self.section.fde_from_offset(&bases, offset, EhFrame::cie_from_offset).ok()?;
-            rows.append(entry.rows(&self.section, &bases, &mut context).ok()?, fde.range.end).ok()?;
+            let entry = section.fde_from_offset(&bases, offset, EhFrame::cie_from_offset).ok()?;
+            rows.append(entry.rows(&section, &bases, &mut context).ok()?, fde.range.end).ok()?;
         }
         Some(rows)
+    }
+
+    fn section(&self) -> EhFrame<Slice<'_>> {
+        let mut section = EhFrame::new(&self.readable, gimli::LittleEndian);
+        section.set_vendor(self.vendor);
+        section
     }
 
     fn bases(&self) -> gimli::BaseAddresses {
@@ -189,7 +206,8 @@ impl<'a> Cie<'a> {
         let traits = |cie: &Cie| {
             let prelude = cie.prelude.as_ref()?;
             let personality = cie.personality.filter(|_| has_handlers).map(|personality| personality.target);
-            Some((prelude.data_factor, prelude.return_register, personality))
+            let flags = FLAGS.map(|flag| cie.augmentation.contains(&flag));
+            Some((prelude.data_factor, prelude.return_register, personality, flags))
         };
         traits(self).is_some() && traits(self) == traits(other)
     }

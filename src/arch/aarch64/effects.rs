@@ -4,7 +4,7 @@
 //! integer register is taken to be read.
 
 use super::{BR, LR, PACIASP, SP};
-use crate::arch::{Effects, Memory, Op, Register, Registers, Width, field};
+use crate::arch::{Effects, Memory, Op, Register, Registers, Traffic, Width, field};
 
 struct Fields {
     word: u32,
@@ -229,4 +229,14 @@ impl Fields {
             Registers::NONE
         })
     }
+}
+
+/// A return address arrives in a register here, so the steps of the stack pointer are of no interest.
+pub(super) fn traffic(word: u32) -> Traffic {
+    let is_load = word & 0x0a40_0000 == 0x0840_0000 && word & 0x3b00_0000 != 0x1800_0000;
+    let reads = match of(word).op {
+        Op::Load { from, .. } | Op::Pair { at: from, is_load: true, .. } => Some(from),
+        _ => is_load.then(|| Memory { base: Some(register(field(word, 5, 5))), ..Memory::default() }),
+    };
+    Traffic { reads, stack_step: 0 }
 }

@@ -15,7 +15,7 @@ use object::elf;
 
 use super::{
     Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand, Register,
-    Registers, Site, Transfer, words,
+    Registers, Site, Traffic, Transfer, words,
 };
 use crate::elf::{Image, integer};
 
@@ -101,6 +101,10 @@ impl Arch for AArch64 {
 
     fn fingerprint(&self, bytes: &[u8], address: u64) -> (Insn, Fingerprint) {
         (decode::classify(word(bytes), address), fingerprint::of(word(bytes)))
+    }
+
+    fn traffic(&self, bytes: &[u8]) -> Traffic {
+        effects::traffic(word(bytes))
     }
 
     fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation {

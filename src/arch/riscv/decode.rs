@@ -179,8 +179,8 @@ fn explain(image: &Image, insn: &Insn, word: Word, relocation: &Relocation, code
             code.strays.push(target);
             is_at_start && (word.opcode() == LUI || word.lower_format().is_some())
         }
-        // GNU ld's and lld's private types for accesses that became relative to gp or x0.
-        elf::RelocationType(46..=48 | 256..=259) => {
+        // Private types for accesses that became relative to gp or x0: old GNU ld's, new GNU ld's and lld's.
+        elf::RelocationType(46..=48 | 67..=69 | 256..=259) => {
             code.strays.push(target);
             return false;
         }
@@ -209,5 +209,7 @@ fn is_inert(kind: elf::RelocationType) -> bool {
             | elf::R_RISCV_TPREL_I
             | elf::R_RISCV_TPREL_S
             | elf::R_RISCV_TLSDESC_CALL
+            // What GNU ld now calls the two before that.
+            | elf::RelocationType(70 | 71)
     )
 }

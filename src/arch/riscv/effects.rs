@@ -6,7 +6,7 @@ use super::format::{
     S_IMMEDIATE, STORE, STORE_FP, SYSTEM, Word,
 };
 use super::{A0, RA, ZERO};
-use crate::arch::{Effects, Insn, Memory, Op, Register, Registers, Width};
+use crate::arch::{Effects, Insn, Memory, Op, Register, Registers, Traffic, Width};
 
 const MISC_MEM: u32 = 0x0f;
 const OP_FP: u32 = 0x53;
@@ -78,4 +78,10 @@ fn of_word(word: Word) -> Effects {
         }
         _ => reading(Op::Fetch, Registers::ALL).clobbering(Registers::from(to) | Registers::of(&[A0])),
     }
+}
+
+/// A return address arrives in a register here, so the steps of the stack pointer are of no interest.
+pub(super) fn traffic(word: Word) -> Traffic {
+    let from = Memory { base: Some(Register(word.rs1() as u8)), index: None, offset: word.get(I_IMMEDIATE) };
+    Traffic { reads: matches!(word.opcode(), LOAD | LOAD_FP).then_some(from), stack_step: 0 }
 }

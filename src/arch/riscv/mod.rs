@@ -18,7 +18,7 @@ use object::elf;
 
 use super::{
     Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand, Register,
-    Registers, Site, Transfer,
+    Registers, Site, Traffic, Transfer,
 };
 use crate::elf::Image;
 use crate::{Error, Result};
@@ -103,6 +103,10 @@ impl Arch for RiscV {
 
     fn fingerprint(&self, bytes: &[u8], address: u64) -> (Insn, Fingerprint) {
         (decode::classify(bytes, address), fingerprint::of(bytes))
+    }
+
+    fn traffic(&self, bytes: &[u8]) -> Traffic {
+        effects::traffic(Word::read(bytes))
     }
 
     fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation {

@@ -6,7 +6,7 @@ use iced_x86::{
 };
 
 use super::{CARRY, OTHER_FLAGS, RAX, RDX, RSP};
-use crate::arch::{Effects, Memory, Op, Register, Registers, Width};
+use crate::arch::{Effects, Memory, Op, Register, Registers, Traffic, Width};
 
 fn register(register: iced_x86::Register) -> Option<Register> {
     register.is_gpr().then(|| Register(register.full_register().number() as u8))
@@ -74,11 +74,7 @@ fn add_flags(instruction: &Instruction, effects: &mut Effects) {
 fn operation(instruction: &Instruction) -> Option<Op> {
     let operand = |index| register(instruction.op_register(index));
     let is_word = |index| instruction.op_register(index).is_gpr64();
-    let memory = Memory {
-        base: register(instruction.memory_base()),
-        index: register(instruction.memory_index()),
-        offset: instruction.memory_displacement64() as i64,
-    };
+    let memory = memory_operand(instruction);
     let source_kind = instruction.op1_kind();
     Some(match instruction.mnemonic() {
         Mnemonic::Jmp => operand(0).map_or(Op::Fetch, Op::JumpTo),
@@ -122,4 +118,37 @@ fn operation(instruction: &Instruction) -> Option<Op> {
         _ if instruction.condition_code() != iced_x86::ConditionCode::None && is_word(0) => Op::Fetch,
         _ => return None,
     })
+}
+
+fn memory_operand(instruction: &Instruction) -> Memory {
+    Memory {
+        base: register(instruction.memory_base()),
+        index: register(instruction.memory_index()),
+        offset: instruction.memory_displacement64() as i64,
+    }
+}
+
+pub(super) fn traffic(instruction: &Instruction) -> Traffic {
+    let (mnemonic, pushed) = (instruction.mnemonic(), instruction.stack_pointer_increment().into());
+    let is_stored_to = instruction.op0_kind() == OpKind::Memory && mnemonic == Mnemonic::Mov;
+    let reads_operand = instruction.op_kinds().any(|kind| kind == OpKind::Memory)
+        && !is_stored_to
+        && !matches!(mnemonic, Mnemonic::Lea | Mnemonic::Nop);
+    let top = Memory { base: Some(Register(RSP as u8)), ..Memory::default() };
+    let amount = || {
+        instruction.try_immediate(1).ok().filter(|_| instruction.op0_register() == iced_x86::Register::RSP)
+    };
+    Traffic {
+        reads: if mnemonic == Mnemonic::Pop {
+            Some(top)
+        } else {
+            reads_operand.then(|| memory_operand(instruction))
+        },
+        stack_step: match mnemonic {
+            Mnemonic::Add => amount().unwrap_or(0) as i64,
+            Mnemonic::Sub => -(amount().unwrap_or(0) as i64),
+            Mnemonic::Push | Mnemonic::Pop => pushed,
+            _ => 0,
+        },
+    }
 }

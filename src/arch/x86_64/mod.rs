@@ -16,7 +16,7 @@ use object::elf;
 
 use super::{
     Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand, Register,
-    Registers, Site, Transfer,
+    Registers, Site, Traffic, Transfer,
 };
 use crate::elf::Image;
 
@@ -105,6 +105,10 @@ impl Arch for X86_64 {
         all
     }
 
+    fn traffic(&self, bytes: &[u8]) -> Traffic {
+        effects::traffic(&decode::decoder(bytes, 0).decode())
+    }
+
     fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation {
         match kind {
             elf::R_X86_64_64 => DataRelocation::Absolute(8),
@@ -112,10 +116,8 @@ impl Arch for X86_64 {
             elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 => DataRelocation::Relative(4),
             elf::R_X86_64_PC64 => DataRelocation::Relative(8),
             elf::R_X86_64_RELATIVE | elf::R_X86_64_IRELATIVE => DataRelocation::Rebased,
-            elf::R_X86_64_GLOB_DAT | elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GOTPCREL => {
-                DataRelocation::Inert
-            }
-            elf::R_X86_64_NONE => DataRelocation::Inert,
+            elf::R_X86_64_GLOB_DAT | elf::R_X86_64_JUMP_SLOT => DataRelocation::Slot,
+            elf::R_X86_64_NONE | elf::R_X86_64_GOTPCREL => DataRelocation::Inert,
             _ => DataRelocation::Unknown,
         }
     }

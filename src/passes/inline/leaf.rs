@@ -48,9 +48,10 @@ impl<'a> Leaves<'a> {
         if is_watched || function.size() > LARGEST || function.entries.len() > 1 || program.makes_calls(id) {
             return None;
         }
-        // Hand-written code has labels that a signal handler may compare with the address of a fault.
+        // A program that knows an address in it may compare a fault with that, or patch the code there.
         let symbols = program.function_symbols_in(&function.fragments[0]);
-        if function.entries[0].keeps_address || symbols.iter().any(|symbol| symbol.size == 0) {
+        let entry = &function.entries[0];
+        if entry.is_address_known || entry.keeps_address || symbols.iter().any(|symbol| symbol.size == 0) {
             return None;
         }
         let (mut graph, entered) = (self.load)(id)?;

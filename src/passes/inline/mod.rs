@@ -79,8 +79,9 @@ pub fn run(program: &Program, leaves: &Leaves, price: Price, graph: &mut Graph) 
 fn can_replace(program: &Program, graph: &Graph, call: &Insn) -> bool {
     // A mark after a call is where `longjmp` comes back to, and with nothing after it a call does not return.
     let next = graph.code.index_of(call.end()).map(|index| graph.code.insns[index].flow);
-    let link = program.arch.facts().call_registers - program.arch.facts().frame_registers;
+    let link = program.arch.facts().link_register();
     program.makes_plain_call(call)
+        && !graph.is_named_return(call.end())
         && next.is_some_and(|flow| flow != Flow::Mark)
         && Liveness::at(program, call.end(), link).unread == link
 }

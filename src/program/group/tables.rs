@@ -26,13 +26,13 @@ fn rebased(offset: &Offset, start: u64) -> Offset {
 
 impl Grouper<'_> {
     pub(super) fn add_tables(&mut self, scans: &[Scan], offsets: &[Offset]) {
-        let mut dispatches = vec![false; scans.len()];
         for index in (0..scans.len()).filter(|&index| scans[index].jumps_indirectly) {
-            dispatches[self.root(index)] = true;
+            let root = self.root(index);
+            self.notes[root].dispatches = true;
         }
         let mut anchors = Vec::new();
         for (index, scan) in scans.iter().enumerate() {
-            if dispatches[self.root(index)] {
+            if self.dispatches(index) {
                 anchors.extend(scan.anchors.iter().map(|&address| (address, index)));
             }
         }
@@ -73,6 +73,11 @@ impl Grouper<'_> {
             }
             previous = owner.map(|owner| (end, owner));
         }
+    }
+
+    pub(super) fn dispatches(&mut self, index: usize) -> bool {
+        let root = self.root(index);
+        self.notes[root].dispatches
     }
 
     /// Whether an entry leads into `owner`'s function, or to the end of one of its fragments: compilers give
