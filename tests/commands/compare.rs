@@ -16,12 +16,25 @@ fn scripts(name: &str, a: &str, b: &str) -> Result<Folder> {
 
 #[test]
 fn sleep_counts_as_time() -> Result<()> {
-    let folder = scripts("sleep", "sleep 1", "true")?;
+    let folder = scripts("sleep", "sleep 0.5", "true")?;
     let result = folder.json(&format!("{COMPARE} --json -- {{}}"))?;
     let [low, ratio, high] = ["low", "ratio", "high"].map(|key| result[key].as_f64().expect("a number"));
     assert!(low <= ratio && ratio <= high && high < 1.0, "{result}");
     assert_eq!([&result["verdict"], &result["clock"]], ["faster", "elapsed"]);
-    assert!(result["a"]["elapsed_seconds"].as_f64() >= Some(1.0));
+    assert!(result["a"]["elapsed_seconds"].as_f64() >= Some(0.5));
+    Ok(())
+}
+
+#[test]
+fn only_a_command_that_computes_and_prints_is_raced_unasked() -> Result<()> {
+    let work = "i=0; while [ $i -lt 30000 ]; do i=$((i + 1)); done; echo $i";
+    for (more, method) in [("", "race"), ("echo >>log", "turns"), ("sleep 0.1", "turns")] {
+        let folder = scripts("method", work, &format!("{work}; {more}"))?;
+        let method_used =
+            || Ok::<_, anyhow::Error>(folder.json(&format!("{COMPARE} --json -- {{}}"))?["method"].clone());
+        // When in doubt it does not race, and a busy machine can raise a doubt.
+        assert!(method_used()? == method || method == "race" && method_used()? == method, "{more}");
+    }
     Ok(())
 }
 
@@ -80,7 +93,7 @@ fn both_run_at_the_originals_path_and_cannot_change_it() -> Result<()> {
         );
         let ended = folder.shell(&format!("rm -f log; {line}")).finish()?;
         assert_eq!(text(&ended.stderr), "");
-        assert_eq!(folder.shell("sort log | uniq -c | xargs").succeed()?, "7 a 7 b\n");
+        assert_eq!(folder.shell("sort log | uniq -c | xargs").succeed()?, "8 a 7 b\n");
     }
     // A user without a name may make no namespace, as in many containers.
     let ended = folder

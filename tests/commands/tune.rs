@@ -44,7 +44,7 @@ fn measures_with_another_command_and_keeps_the_counts() -> Result<()> {
     let options = "--budget 0 --json --instrument counts --measure '{} | tee -a measured'";
     let result = folder.json(&format!("hotlink tune usr/bin/tool -o new {options} -- {{}}"))?;
     assert_eq!(result["measured_on_training_input"], false);
-    assert_eq!(folder.shell("wc -l <measured").succeed()?, "14\n");
+    assert_eq!(folder.shell("wc -l <measured").succeed()?, "15\n");
     assert_mentions(&folder.shell("hotlink profile show counts").succeed()?, &["main"]);
     Ok(())
 }

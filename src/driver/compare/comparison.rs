@@ -6,14 +6,14 @@ use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
 
 use super::ratio::{Ratio, Verdict};
-use crate::driver::trial::Cost;
+use crate::driver::trial::{Cost, Study};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Method {
-    /// One run at a time. A serial command keeps one thread at work from start to end.
-    Turns {
-        is_serial: bool,
-    },
+    /// One run at a time.
+    Turns,
+    /// Two at once on one core.
     Race,
 }
 
@@ -30,6 +30,7 @@ pub struct Comparison {
     #[serde(flatten)]
     pub time: Ratio,
     verdict: Verdict,
+    method: Method,
     clock: Clock,
     /// A race has none that means anything.
     elapsed: Option<Ratio>,
@@ -38,21 +39,39 @@ pub struct Comparison {
     #[serde(rename = "precise")]
     pub is_precise: bool,
     output_compared: bool,
-    /// Medians.
-    a: Cost,
-    b: Cost,
+    a: Usage,
+    b: Usage,
+}
+
+/// Of a typical run.
+#[derive(Clone, Copy, Serialize)]
+struct Usage {
+    elapsed_seconds: f64,
+    cpu_seconds: f64,
+    peak_memory_bytes: u64,
+    page_faults: u64,
 }
 
 impl Comparison {
-    pub fn of(pairs: &[[Cost; 2]], method: Method, output_compared: bool) -> Self {
+    pub fn of(
+        pairs: &[[Cost; 2]],
+        method: Method,
+        studies: &[Study; 2],
+        precision: f64,
+        output_compared: bool,
+    ) -> Self {
         let by = |clock: fn(Cost) -> f64| Ratio::of(pairs.iter().map(|pair| pair.map(clock)));
-        let (elapsed, cpu) = (by(|cost| cost.elapsed_seconds), by(|cost| cost.cpu_seconds));
-        let clock = choose_clock(method, &elapsed, &cpu);
-        let time = if clock == Clock::Cpu { cpu } else { elapsed };
-        let elapsed = matches!(method, Method::Turns { .. }).then_some(elapsed);
-        let ([a, b], pairs) = ([0, 1].map(|side| median(pairs, side)), pairs.len());
-        let verdict = time.verdict();
-        Comparison { time, verdict, clock, elapsed, cpu, pairs, is_precise: false, output_compared, a, b }
+        let elapsed = (method == Method::Turns).then(|| by(|cost| cost.elapsed_seconds));
+        let cpu = by(|cost| cost.cpu_seconds);
+        let is_serial = studies.iter().all(|study| study.is_serial);
+        let (clock, time) = match elapsed {
+            Some(elapsed) if !(is_serial && is_steadier_account(&cpu, &elapsed)) => (Clock::Elapsed, elapsed),
+            _ => (Clock::Cpu, cpu),
+        };
+        let [a, b] = [0, 1].map(|side| usage(pairs.iter().map(|pair| pair[side]), &studies[side]));
+        let (verdict, pairs) = (time.verdict(), pairs.len());
+        let is_precise = time.is_precise(pairs, precision);
+        Comparison { time, verdict, method, clock, elapsed, cpu, pairs, is_precise, output_compared, a, b }
     }
 
     /// The verdict in a sentence, the figures in a table, and what limits them.
@@ -87,15 +106,17 @@ impl Comparison {
                 format!("Exit status agrees in all {} pairs of runs. Output was not compared.", self.pairs)
             }
         });
-        if self.clock == Clock::Cpu && self.elapsed.is_some() {
+        if self.method == Method::Race {
+            lines.push("The runs of a pair shared one core, so that both met the same noise.".into());
+        } else if self.clock == Clock::Cpu {
             lines.push(
                 "The verdict is by CPU time: the command never waits, and elapsed time is noisier.".into(),
             );
         }
         if !self.is_precise {
             let remedy =
-                if self.elapsed.is_some() { "Raise --budget, or try --race" } else { "Raise --budget" };
-            lines.push(format!("The budget ended first. {remedy}, for a narrower interval."));
+                if self.elapsed.is_some() { "raise --budget or try --race" } else { "raise --budget" };
+            lines.push(format!("The budget ended first. For a narrower interval, {remedy}."));
         }
         lines.join("\n")
     }
@@ -103,25 +124,21 @@ impl Comparison {
 
 /// Elapsed time is what a user waits for. But on a busy machine it is mostly the wait for a core, and a serial
 /// command's CPU time is what its elapsed time would be without that wait.
-fn choose_clock(method: Method, elapsed: &Ratio, cpu: &Ratio) -> Clock {
-    let is_steadier = cpu.margin() < elapsed.margin() * 2.0 / 3.0;
-    match method {
-        Method::Race => Clock::Cpu,
-        Method::Turns { is_serial: true } if is_steadier && cpu.overlaps(elapsed) => Clock::Cpu,
-        Method::Turns { .. } => Clock::Elapsed,
-    }
+fn is_steadier_account(cpu: &Ratio, elapsed: &Ratio) -> bool {
+    cpu.margin() < elapsed.margin() * 2.0 / 3.0 && cpu.overlaps(elapsed)
 }
 
-fn median(pairs: &[[Cost; 2]], side: usize) -> Cost {
-    let of = |figure: fn(&Cost) -> f64| {
-        let mut values: Vec<f64> = pairs.iter().map(|pair| figure(&pair[side])).collect();
-        *values.select_nth_unstable_by(pairs.len() / 2, f64::total_cmp).1
+fn usage(costs: impl Iterator<Item = Cost> + Clone, study: &Study) -> Usage {
+    let median = |figure: fn(Cost) -> f64| {
+        let mut values: Vec<f64> = costs.clone().map(figure).collect();
+        values.sort_by(f64::total_cmp);
+        values[values.len() / 2]
     };
-    Cost {
-        elapsed_seconds: of(|cost| cost.elapsed_seconds),
-        cpu_seconds: of(|cost| cost.cpu_seconds),
-        peak_memory_bytes: of(|cost| cost.peak_memory_bytes as f64) as u64,
-        page_faults: of(|cost| cost.page_faults as f64) as u64,
+    Usage {
+        elapsed_seconds: median(|cost| cost.elapsed_seconds),
+        cpu_seconds: median(|cost| cost.cpu_seconds),
+        peak_memory_bytes: study.peak_memory_bytes,
+        page_faults: median(|cost| cost.page_faults as f64) as u64,
     }
 }
 
@@ -146,13 +163,9 @@ mod tests {
     #[test]
     fn cpu_time_decides_only_where_it_stands_for_elapsed_time() {
         let around = |ratio, margin| Ratio { ratio, low: ratio - margin, high: ratio + margin };
-        let (serial, cpu) = (Method::Turns { is_serial: true }, around(1.0, 0.01));
-        assert_eq!(choose_clock(serial, &around(1.05, 0.1), &cpu), Clock::Cpu);
-        assert_eq!(choose_clock(serial, &around(1.0, 0.01), &cpu), Clock::Elapsed);
-        assert_eq!(choose_clock(serial, &around(1.05, 0.02), &cpu), Clock::Elapsed);
-        assert_eq!(
-            choose_clock(Method::Turns { is_serial: false }, &around(1.05, 0.1), &cpu),
-            Clock::Elapsed
-        );
+        let cpu = around(1.0, 0.01);
+        assert!(is_steadier_account(&cpu, &around(1.05, 0.1)));
+        assert!(!is_steadier_account(&cpu, &around(1.0, 0.01)));
+        assert!(!is_steadier_account(&cpu, &around(1.05, 0.02)));
     }
 }

@@ -4,12 +4,17 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use indicatif::ProgressBar;
 
 use super::comparison::{Comparison, Method};
 use super::ratio::{LEAST_PAIRS, MOST_PAIRS, next_look};
+use crate::driver::messages::note;
 use crate::driver::rewrite::spinner;
-use crate::driver::trial::{Cost, Expected, Trial};
+use crate::driver::trial::{Cost, Expected, Run, Study, Trial};
+
+/// Two commands that each need more are not run at once unasked.
+const MOST_RACING_BYTES: u64 = 1 << 30;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Measuring")]
@@ -22,10 +27,10 @@ pub struct Timing {
     #[arg(long, value_name = "PERCENT", default_value = "1", value_parser = amount)]
     precision: f64,
 
-    /// Run the two at once on one core, and compare CPU time. Far more precise on a noisy machine, but two runs
-    /// of the command must not get in each other's way
-    #[arg(long)]
-    race: bool,
+    /// Run the two at once on one core and compare CPU time, which resists noise far better [default: if the
+    /// machine is noisy, and the command has one thread, never waits and writes no file]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    race: Option<bool>,
 
     /// Give up on a run after this long [default: 600 for the first, then 20 times what that took, plus 5]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
@@ -58,49 +63,100 @@ impl Timing {
 
     /// Compares `other`, which is called `name`, with the original. Every run is also checked.
     pub fn compare(&self, expected: &mut Expected, name: &str, other: &[u8]) -> Result<Comparison> {
-        let start = Instant::now();
-        let progress = spinner(format!("timing {name}"));
-        let (warm_up, _) = expected.trial.study(other, expected.time_limit)?;
-        expected.check(name, &warm_up)?;
-        let method = match self.race {
-            true => Method::Race,
-            false => Method::Turns { is_serial: expected.first.is_serial && warm_up.is_serial },
-        };
+        let (start, progress) = (Instant::now(), spinner(format!("timing {name}")));
+        // The very first run may have waited for the disk, so the original is studied anew.
+        let (a, study_a) = expected.trial.study(expected.original, expected.time_limit)?;
+        let (b, study_b) = expected.trial.study(other, expected.time_limit)?;
+        let studies = [study_a, study_b];
+        let mut session = Session { timing: self, expected, name, other, studies, progress };
+        session.check(&[a, b])?;
 
-        let (coins, mut pairs, mut look) = (RandomState::new(), Vec::new(), LEAST_PAIRS);
-        loop {
-            pairs.push(self.pair(expected, name, other, coins.hash_one(pairs.len()) % 2 == 0)?);
-            let (count, spent) = (pairs.len(), start.elapsed());
-            let is_last = count >= MOST_PAIRS || spent + spent / count as u32 > self.budget;
-            if count < LEAST_PAIRS {
-                progress.set_message(format!("timing {name}: pair {count} of at least {LEAST_PAIRS}"));
-            } else if is_last || count == look {
-                let mut comparison = Comparison::of(&pairs, method, expected.compares_output);
-                comparison.is_precise = comparison.time.is_precise(count, self.precision / 100.0);
-                if is_last || comparison.is_precise {
+        let may_race =
+            |it: &Study| it.is_serial && it.only_prints && it.peak_memory_bytes < MOST_RACING_BYTES;
+        let (trial_end, end) = (start + self.budget / 10, start + self.budget);
+        match self.race {
+            Some(true) => session.race(end),
+            None if studies.iter().all(may_race) => {
+                // Runs that are alone are truer to life, so they get the first chance.
+                if let Some(comparison) = session.take_turns_if_precise_by(trial_end)? {
                     return Ok(comparison);
                 }
-                progress.set_message(format!("timing {name}: {} after {count} pairs", comparison.time));
-                look = next_look(count);
+                session.race(end).or_else(|trouble| {
+                    note(&format!("{trouble}\nTiming one run at a time instead"));
+                    session.take_turns(end)
+                })
             }
+            Some(false) | None => session.take_turns(end),
         }
     }
+}
 
-    /// Returns the original's cost, then the other's.
-    fn pair(&self, expected: &mut Expected, name: &str, other: &[u8], is_swapped: bool) -> Result<[Cost; 2]> {
-        let Expected { trial, original, time_limit, .. } = &*expected;
-        let order = if is_swapped { [other, original] } else { [original, other] };
-        let mut runs = match self.race {
-            true => trial.race(order, *time_limit)?,
-            false => [trial.run(order[0], *time_limit)?, trial.run(order[1], *time_limit)?],
+struct Session<'s, 'e> {
+    timing: &'s Timing,
+    expected: &'s mut Expected<'e>,
+    name: &'s str,
+    other: &'s [u8],
+    studies: [Study; 2],
+    progress: ProgressBar,
+}
+
+impl Session<'_, '_> {
+    fn take_turns(&mut self, end: Instant) -> Result<Comparison> {
+        let pairs = self.collect(Method::Turns, end, LEAST_PAIRS)?;
+        Ok(self.judge(Method::Turns, &pairs))
+    }
+
+    fn take_turns_if_precise_by(&mut self, end: Instant) -> Result<Option<Comparison>> {
+        let pairs = self.collect(Method::Turns, end, 0)?;
+        Ok((pairs.len() >= LEAST_PAIRS).then(|| self.judge(Method::Turns, &pairs)).filter(|it| it.is_precise))
+    }
+
+    fn race(&mut self, end: Instant) -> Result<Comparison> {
+        let pairs = self.collect(Method::Race, end, LEAST_PAIRS);
+        // Both agreed when they ran alone, so this is no `Difference` to blame on the file.
+        let pairs = pairs.map_err(|error| anyhow!("with two runs at once, {error:#}"))?;
+        Ok(self.judge(Method::Race, &pairs))
+    }
+
+    /// Runs `least` pairs, and then more until they are precise or the time ends.
+    fn collect(&mut self, method: Method, end: Instant, least: usize) -> Result<Vec<[Cost; 2]>> {
+        let (coins, mut pairs, mut look) = (RandomState::new(), Vec::new(), LEAST_PAIRS);
+        let mut estimate = String::new();
+        while pairs.len() < least || pairs.len() < MOST_PAIRS && Instant::now() < end {
+            self.progress.set_message(format!("timing {}: pair {}{estimate}", self.name, pairs.len() + 1));
+            let runs = self.pair(method, coins.hash_one(pairs.len()) % 2 == 0)?;
+            self.check(&runs)?;
+            pairs.push(runs.map(|run| run.cost));
+            if pairs.len() == look {
+                let comparison = self.judge(method, &pairs);
+                if comparison.is_precise {
+                    break;
+                }
+                (estimate, look) = (format!(", so far {}", comparison.time), next_look(look));
+            }
+        }
+        Ok(pairs)
+    }
+
+    /// Returns the original's run, then the other's.
+    fn pair(&self, method: Method, is_swapped: bool) -> Result<[Run; 2]> {
+        let Expected { trial, original, time_limit, .. } = &*self.expected;
+        let order = if is_swapped { [self.other, original] } else { [original, self.other] };
+        let mut runs = match method {
+            Method::Race => trial.race(order, *time_limit)?,
+            Method::Turns => [trial.run(order[0], *time_limit)?, trial.run(order[1], *time_limit)?],
         };
         runs.rotate_left(is_swapped.into());
-        let checked = expected.note_repeat(&runs[0]).and_then(|()| expected.check(name, &runs[1]));
-        match self.race {
-            // Both agreed when they ran alone, so the file is not the first suspect.
-            true => checked.map_err(|error| anyhow::anyhow!("with two runs at once (--race), {error}"))?,
-            false => checked?,
-        }
-        Ok(runs.map(|run| run.cost))
+        Ok(runs)
+    }
+
+    fn check(&mut self, [original, other]: &[Run; 2]) -> Result<()> {
+        self.expected.note_repeat(original)?;
+        self.expected.check(self.name, other)
+    }
+
+    fn judge(&self, method: Method, pairs: &[[Cost; 2]]) -> Comparison {
+        let precision = self.timing.precision / 100.0;
+        Comparison::of(pairs, method, &self.studies, precision, self.expected.compares_output)
     }
 }

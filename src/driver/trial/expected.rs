@@ -33,10 +33,13 @@ impl<'a> Expected<'a> {
         original: &'a [u8],
         limit: Option<Duration>,
     ) -> Result<Self> {
-        let (first, was_opened) = trial.study(original, limit.unwrap_or(FIRST_TIME_LIMIT))?;
+        let (first, study) = trial.study(original, limit.unwrap_or(FIRST_TIME_LIMIT))?;
         let (file, last_words) = (name.display(), first.last_words());
         ensure!(first.status.is_some(), "with {file}, the command {}{last_words}", ending(&first));
-        ensure!(was_opened, "the command never opens {file}; write {{}} where the file belongs{last_words}");
+        ensure!(
+            study.opens_the_file,
+            "the command never opens {file}; write {{}} where the file belongs{last_words}"
+        );
         if !Path::new(OUR_INPUT).is_file() && rustix::io::ioctl_fionread(std::io::stdin()).unwrap_or(0) > 0 {
             warn("the command gets no input, since only a file can be read again by every run; use < FILE");
         }

@@ -16,14 +16,12 @@ use rustix::process::{Pid, Signal, getegid, geteuid, set_parent_process_death_si
 pub fn cover(command: &mut Command, original: &Path, copy: &Path) -> io::Result<()> {
     let original = CString::new(original.as_os_str().as_bytes())?;
     let copy = CString::new(copy.as_os_str().as_bytes())?;
-    let [user, group] = [geteuid().as_raw(), getegid().as_raw()].map(|id| format!("{id} {id} 1"));
+    let files = user_namespace_files();
     let enter = move || {
         if unshare(libc::CLONE_NEWNS).is_err() {
             // An ordinary user may mount only in a user namespace.
             unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNS)?;
-            write(c"/proc/self/setgroups", "deny")?;
-            write(c"/proc/self/uid_map", &user)?;
-            write(c"/proc/self/gid_map", &group)?;
+            files.iter().try_for_each(|(path, text)| write(path, text))?;
         }
         // Otherwise the next mount would spread to the namespace that this one was copied from.
         mount(c"none", c"/", libc::MS_REC | libc::MS_SLAVE)?;
@@ -32,6 +30,12 @@ pub fn cover(command: &mut Command, original: &Path, copy: &Path) -> io::Result<
     // SAFETY: the closure only makes system calls; it neither allocates nor locks.
     unsafe { command.pre_exec(enter) };
     Ok(())
+}
+
+/// What a process writes to keep its user and group in a new user namespace.
+pub fn user_namespace_files() -> [(&'static CStr, String); 3] {
+    let [user, group] = [geteuid().as_raw(), getegid().as_raw()].map(|id| format!("{id} {id} 1"));
+    [(c"/proc/self/setgroups", "deny".into()), (c"/proc/self/uid_map", user), (c"/proc/self/gid_map", group)]
 }
 
 /// Kills `command` if hotlink is killed.

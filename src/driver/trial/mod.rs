@@ -4,7 +4,9 @@ mod expected;
 mod kernel;
 mod run;
 mod stage;
+mod study;
 
 pub use expected::{Difference, Expected};
-pub use run::{Cost, Trial, time_limit_after};
+pub use run::{Cost, Run, Trial, time_limit_after};
 pub use stage::Stage;
+pub use study::Study;

@@ -1,8 +1,7 @@
 //! One run of the user's command: how it ended, what it printed and what it cost.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
-use std::mem::MaybeUninit;
+use std::fs::File;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -13,12 +12,11 @@ use std::{io, thread};
 
 use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
-use rustix::fs::inotify;
 use rustix::process::Pid;
-use serde::Serialize;
 
 use super::kernel;
 use super::stage::{Stage, kill_group};
+use super::study::{Observer, Study};
 use crate::driver::files;
 
 const PLACEHOLDER: &str = "{}";
@@ -43,16 +41,13 @@ pub struct Run {
     pub output: Mmap,
     errors: Mmap,
     pub cost: Cost,
-    /// Whether exactly one thread was at work nearly all the time. Only [`Trial::study`] looks.
-    pub is_serial: bool,
+    counted_peak_bytes: u64,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy)]
 pub struct Cost {
     pub elapsed_seconds: f64,
     pub cpu_seconds: f64,
-    /// Of the largest process.
-    pub peak_memory_bytes: u64,
     pub page_faults: u64,
 }
 
@@ -63,13 +58,11 @@ struct Running {
     errors: File,
 }
 
-/// What was seen from outside during a run.
-#[derive(Default)]
-struct Watch {
-    is_late: bool,
-    is_flooding: bool,
-    looks: u32,
-    serial_looks: u32,
+/// Why a command was ended early.
+#[derive(PartialEq)]
+enum Excess {
+    Time,
+    Output,
 }
 
 impl<'a> Trial<'a> {
@@ -97,19 +90,16 @@ impl<'a> Trial<'a> {
     pub(super) fn run_in(&self, slot: usize, contents: &[u8], limit: Duration) -> Result<Run> {
         let mut command = self.command(slot)?;
         self.stage.set(slot, contents, &mut command)?;
-        self.finish(self.start(&mut command)?, limit, false)
+        self.finish(self.start(&mut command)?, limit, None)
     }
 
-    /// A run that is watched too closely to be timed. Also says whether the command opened the file.
-    pub fn study(&self, contents: &[u8], limit: Duration) -> Result<(Run, bool)> {
+    /// A run that is watched too closely to be timed.
+    pub fn study(&self, contents: &[u8], limit: Duration) -> Result<(Run, Study)> {
         let mut command = self.command(0)?;
-        let copy = self.stage.set(0, contents, &mut command)?;
-        let events = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)
-            .and_then(|events| inotify::add_watch(&events, copy, inotify::WatchFlags::OPEN).map(|_| events))
-            .context("cannot watch a file with inotify")?;
-        let run = self.finish(self.start(&mut command)?, limit, true)?;
-        let was_opened = inotify::Reader::new(events, &mut [MaybeUninit::uninit(); 512]).next().is_ok();
-        Ok((run, was_opened))
+        let mut observer = Observer::new(self.stage.set(0, contents, &mut command)?)?;
+        let run = self.finish(self.start(&mut command)?, limit, Some(&mut observer))?;
+        let study = observer.conclude((run.output.len() + run.errors.len()) as u64, run.counted_peak_bytes);
+        Ok((run, study))
     }
 
     /// Runs both at once on one core. They take turns every few milliseconds, and so meet the same noise.
@@ -121,7 +111,7 @@ impl<'a> Trial<'a> {
         kernel::share_one_core(&mut commands)?;
         let [first, second] = commands.each_mut().map(|command| self.start(command));
         let [first, second] =
-            [first, second].map(|running| self.finish(running?, limit.saturating_mul(2), false));
+            [first, second].map(|running| self.finish(running?, limit.saturating_mul(2), None));
         Ok([first?, second?])
     }
 
@@ -154,10 +144,10 @@ impl<'a> Trial<'a> {
         Ok(Running { group, start, output, errors })
     }
 
-    fn finish(&self, running: Running, limit: Duration, is_studied: bool) -> Result<Run> {
+    fn finish(&self, running: Running, limit: Duration, observer: Option<&mut Observer>) -> Result<Run> {
         let (is_running, has_ended) = mpsc::channel();
-        let (ended, elapsed, watch) = thread::scope(|scope| {
-            let watcher = scope.spawn(|| running.watch(has_ended, limit, is_studied));
+        let (ended, elapsed, excess) = thread::scope(|scope| {
+            let watcher = scope.spawn(|| running.watch(has_ended, limit, observer));
             let (ended, elapsed) = (kernel::wait(running.group), running.start.elapsed());
             drop(is_running);
             (ended, elapsed, watcher.join().unwrap_or_default())
@@ -166,19 +156,21 @@ impl<'a> Trial<'a> {
         kill_group(running.group);
         self.stage.groups().retain(|&group| group != running.group);
         let (status, usage) = ended?;
-        ensure!(!watch.is_flooding, "the command prints more than 1 GiB; pipe its output through a checksum");
+        ensure!(
+            excess != Some(Excess::Output),
+            "the command prints more than 1 GiB; pipe its output through a checksum"
+        );
         let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
         Ok(Run {
-            status: Some(status).filter(|_| !watch.is_late),
+            status: Some(status).filter(|_| excess.is_none()),
             output: files::map_file(&running.output)?,
             errors: files::map_file(&running.errors)?,
             cost: Cost {
                 elapsed_seconds: elapsed.as_secs_f64(),
                 cpu_seconds: seconds(usage.ru_utime) + seconds(usage.ru_stime),
-                peak_memory_bytes: usage.ru_maxrss as u64 * 1024,
                 page_faults: (usage.ru_minflt + usage.ru_majflt) as u64,
             },
-            is_serial: watch.looks >= 5 && watch.serial_looks >= watch.looks * 9 / 10,
+            counted_peak_bytes: usage.ru_maxrss as u64 * 1024,
         })
     }
 }
@@ -197,36 +189,26 @@ impl Run {
 }
 
 impl Running {
-    fn watch(&self, has_ended: Receiver<()>, limit: Duration, is_studied: bool) -> Watch {
-        let mut watch = Watch::default();
-        let pause = Duration::from_millis(if is_studied { 2 } else { 200 });
-        while has_ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-            if is_studied {
-                watch.looks += 1;
-                watch.serial_looks += u32::from(threads_at_work(&self.group.as_raw_pid().to_string()) == 1);
+    fn watch(
+        &self,
+        has_ended: Receiver<()>,
+        limit: Duration,
+        mut observer: Option<&mut Observer>,
+    ) -> Option<Excess> {
+        let pause = Duration::from_millis(if observer.is_some() { 2 } else { 200 });
+        let is_large = |file: &File| file.metadata().is_ok_and(|file| file.len() > MOST_OUTPUT);
+        loop {
+            observer.iter_mut().for_each(|observer| observer.look(self.group));
+            if has_ended.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
+                return None;
             }
-            let is_large = |file: &File| file.metadata().is_ok_and(|file| file.len() > MOST_OUTPUT);
-            watch.is_flooding = is_large(&self.output) || is_large(&self.errors);
-            watch.is_late = self.start.elapsed() > limit;
-            if watch.is_late || watch.is_flooding {
+            let is_flooding = is_large(&self.output) || is_large(&self.errors);
+            if is_flooding || self.start.elapsed() > limit {
                 kill_group(self.group);
-                break;
+                return Some(if is_flooding { Excess::Output } else { Excess::Time });
             }
         }
-        watch
     }
-}
-
-/// How many threads of a process and its descendants are running or waiting for a core. Unlike the ratio of CPU
-/// time to elapsed time, this does not depend on what else the machine is doing.
-fn threads_at_work(process: &str) -> usize {
-    let threads = fs::read_dir(Path::new("/proc").join(process).join("task")).into_iter().flatten().flatten();
-    let count = |thread: fs::DirEntry| {
-        let read = |name| fs::read_to_string(thread.path().join(name)).unwrap_or_default();
-        let is_at_work = read("stat").rsplit_once(") ").is_some_and(|(_, state)| state.starts_with('R'));
-        usize::from(is_at_work) + read("children").split_whitespace().map(threads_at_work).sum::<usize>()
-    };
-    threads.map(count).sum()
 }
 
 /// A file on our standard input is read anew by every run. A pipe or a terminal could serve only the first.
