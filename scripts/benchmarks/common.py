@@ -35,12 +35,29 @@ class Bench:
     workloads: list[str]
     arches: list[str]
     rounds: int
+    budget: float
     given_profile: Path | None
     folder: Path
 
     @cached_property
     def linker_dir(self) -> str:
         return output_of([self.hotlink, "linker-dir"]).strip()
+
+    def compare(self, a: Path, b: Path, command: Command, *options: str) -> Any:
+        """The result of `hotlink compare`, which fails if the two behave differently."""
+        compare: Command = [self.hotlink, "compare", a, b, "--json", f"--budget={self.budget}", *options]
+        return json.loads(output_of([*compare, "--", *command]))
+
+    def race(self, a: Path, b: Path, command: Command) -> str:
+        """B's time over A's, with its 95% margin."""
+        result = self.compare(a, b, command, "--race", "--precision=0.5")
+        return f"{result['ratio']:.3f} ± {(result['high'] - result['low']) / 2:.3f}"
+
+    def rewrite(self, file: Path, output: Path, *options: str) -> Any:
+        """Returns the report."""
+        report = self.folder / "rewritten.json"
+        output_of([self.hotlink, "rewrite", file, "-o", output, f"--report={report}", *options])
+        return json.loads(report.read_text())
 
     def headline(self) -> "Program":
         return Program(self, self.workloads[0], "x86_64")
@@ -145,8 +162,8 @@ class Program:
 
     def race(self, *binaries: Path, baseline: Path | None = None) -> list[str]:
         """Each build's run time as a ratio to the baseline's or the plain link's, with its 95% margin."""
-        race = [PROJECT / "workloads/race", self.name, str(self.bench.rounds), baseline or self.plain(), *binaries]
-        return [" ± ".join(line.split()[:2]) for line in output_of([str(word) for word in race]).splitlines()[1:]]
+        command = self.run_command("measure", Path("{}"))
+        return [self.bench.race(baseline or self.plain(), binary, command) for binary in binaries]
 
 
 def build_hotlink() -> Path:
@@ -158,6 +175,20 @@ def temporary_folder() -> "tempfile.TemporaryDirectory[str]":
     """On the build's disk, since /tmp may be memory and the files are large."""
     (PROJECT / "target").mkdir(exist_ok=True)
     return tempfile.TemporaryDirectory(prefix="bench-", dir=PROJECT / "target")
+
+
+def stripped(binary: Path) -> Path:
+    output = binary.with_name(f"{binary.name}.stripped")
+    output_of(["strip", binary, "-o", output])
+    return output
+
+
+def growth(before: Path, after: Path) -> str:
+    return f"{after.stat().st_size / before.stat().st_size - 1:.1%}"
+
+
+def weight_optimized(report: Any) -> str:
+    return f"{report['profile']['optimized_percent']:.2f}%"
 
 
 def compared(ours: float, theirs: float, unit: str) -> list[str]:

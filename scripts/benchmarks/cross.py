@@ -2,7 +2,7 @@
 
 import re
 
-from .common import Bench, Failed, Program, compared, table
+from .common import Bench, Failed, Program, compared, table, weight_optimized
 from .measure import cost_of
 
 
@@ -35,4 +35,4 @@ def counts(program: Program) -> list[str]:
         # llvm-bolt's totals leave out the functions that it skips, so both changes are set against the whole run.
         change = f"{(counts[1] - counts[0]) / before[ours]:+.1%}" if counts[1:] else ""
         cells += [f"{after[ours] / before[ours] - 1:+.1%}", change]
-    return [str(program), f"{report['profile']['optimized_percent']:.2f}%", *cells]
+    return [str(program), weight_optimized(report), *cells]

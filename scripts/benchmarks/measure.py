@@ -18,6 +18,7 @@ class Failed(Exception):
 
     def __init__(self, command: Command, status: int, messages: str) -> None:
         super().__init__(f"{' '.join(map(str, command))}: status {status}\n{messages[-2000:]}")
+        self.status, self.messages = status, messages
         lines = messages.strip().splitlines()
         telling = [line for line in lines if any(word in line for word in ("ERROR", "error", "Assertion"))]
         self.summary = (telling or [f"status {status}"])[0][:100]

@@ -1,10 +1,9 @@
 """Link time, memory, run time and size of the first workload, beside llvm-bolt, each with its own profile"""
 
 from collections.abc import Iterator
-from pathlib import Path
 
-from .common import HOSTS, Bench, Program, compared, table
-from .measure import cost_of, output_of
+from .common import HOSTS, Bench, Program, compared, growth, stripped, table
+from .measure import cost_of
 
 
 def run(bench: Bench) -> None:
@@ -28,13 +27,6 @@ def rows(program: Program) -> Iterator[list[str]]:
         yield [f"Peak memory against the plain link's {plain_peak / 1e9:.2f} GB, {host}", *shares]
     yield ["Run time against the plain link", *program.race(*outputs), ""]
 
-    plain_size = stripped(program.plain()).stat().st_size
-    small = [stripped(output) for output in outputs]
-    yield ["File growth, stripped", *(f"{file.stat().st_size / plain_size - 1:.1%}" for file in small), ""]
+    plain, *small = (stripped(file) for file in [program.plain(), *outputs])
+    yield ["File growth, stripped", *(growth(plain, file) for file in small), ""]
     yield ["After GNU strip", *(program.verdict(file) for file in small), ""]
-
-
-def stripped(binary: Path) -> Path:
-    output = binary.with_name(f"{binary.name}.stripped")
-    output_of(["strip", binary, "-o", output])
-    return output

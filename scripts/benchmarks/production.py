@@ -38,12 +38,15 @@ def shares_of_first(gains: list[float]) -> list[str]:
 
 
 def record(program: Program, binary: Path) -> Path:
-    """Samples the training input with a timer, at 10 kHz."""
-    recording = binary.with_name(f"{binary.name}.perf.data")
+    return sample(program.run_command("train", binary), binary.with_name(f"{binary.name}.perf.data"))
+
+
+def sample(training: Command, recording: Path) -> Path:
+    """Samples with a timer, at 10 kHz."""
     if not recording.exists():
         perf: Command = ["perf", "record", "-N", "-e", "cpu-clock:u", "-F", "10000", "-o", recording, "--"]
         repeat = ["sh", "-ec", f'for run in $(seq {TRAINING_RUNS}); do "$@"; done', "sh"]
-        output_of([*perf, *repeat, *program.run_command("train", binary)])
+        output_of([*perf, *repeat, *training])
     return recording
 
 

@@ -1,6 +1,6 @@
 """The share of each workload's profile that is optimized, on x86-64"""
 
-from .common import Bench, Program, table
+from .common import Bench, Program, table, weight_optimized
 
 
 def run(bench: Bench) -> None:
@@ -10,5 +10,5 @@ def run(bench: Bench) -> None:
 
 def row(program: Program) -> list[str]:
     report = program.link("hotlink", f"profile={program.profile()}")
-    weight = f"{report['profile']['optimized_percent']:.2f}%"
+    weight = weight_optimized(report)
     return [program.name, weight, str(report["functions"]["moved"]), program.verdict(program.path("hotlink"))]
