@@ -117,7 +117,7 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     if options.verify {
         clock.stage("verify", || verify::verify(bytes, &image))?;
     }
-    report::conclude(&program, &layout, &account, clock.stages, options)?;
+    report::conclude(&program, &layout, &account, None, clock.stages, options)?;
 
     let warnings = [warnings, debug.warnings].concat();
     Ok(Output { image, warnings, dependencies, side_files: debug.side_files, symbols })

@@ -15,6 +15,7 @@ pub struct Stamp {
     pub functions: usize,
     pub moved_functions: usize,
     /// Of the profile's weight.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub optimized_percent: Option<f64>,
 }
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::link::BuiltInLld;
-use super::{bisect, bolt, compare, linker_dir, manual, profile, rewrite, tune, verify};
+use super::{bisect, bolt, compare, info, linker_dir, manual, profile, rewrite, tune, verify};
 use crate::capi::arguments::PREFIX;
 
 const ON_A_LINK_LINE: &str = r#"On a link line, and in HOTLINK_FLAGS, each option --NAME of `hotlink rewrite` is --hotlink-NAME:
@@ -32,6 +32,8 @@ enum Command {
     Tune(Box<tune::Arguments>),
     /// Measure whether B is faster than A, and check that it does the same
     Compare(compare::Arguments),
+    /// Say whether files are plain, instrumented or optimized, and how they were made
+    Info(info::Arguments),
     /// Print a folder in which hotlink is ld, ld.bfd, ld.lld, ld.mold and BOLT's tools
     LinkerDir,
     /// Optimize or instrument a file that is already linked
@@ -61,6 +63,7 @@ pub fn run(arguments: Vec<OsString>, built_in: Option<BuiltInLld>, release_memor
     match Cli::from_arg_matches(&matches)?.command {
         Command::Tune(arguments) => tune::run(&arguments, release_memory)?,
         Command::Compare(arguments) => compare::run(&arguments)?,
+        Command::Info(arguments) => info::run(&arguments)?,
         Command::LinkerDir => println!("{}", linker_dir::find()?.display()),
         Command::Bisect(arguments) => bisect::run(&arguments)?,
         Command::Bolt { words } => bolt::llvm_bolt(&words)?,

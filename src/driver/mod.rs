@@ -7,6 +7,7 @@ mod cli;
 mod compare;
 mod files;
 mod interrupt;
+mod info;
 mod library;
 mod link;
 mod linker_dir;

@@ -30,6 +30,10 @@ pub struct ProfileAccount {
 }
 
 impl Account {
+    pub fn weight_of(&self, id: FunctionId) -> u64 {
+        self.profile.as_ref().map_or(0, |profile| profile.weights[id.index()])
+    }
+
     pub fn stamp(&self, program: &Program, layout: &Layout, options: &Options) -> Stamp {
         let names = options.profile.iter().map(|path| path.file_name().unwrap_or(path.as_os_str()));
         Stamp {

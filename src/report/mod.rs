@@ -1,42 +1,45 @@
 //! What a rewrite did, for people and for scripts.
 
 mod account;
+mod advice;
+mod footprint;
+mod functions;
 mod html;
 mod stats;
+mod ungather;
 
 use std::path::Path;
 
 use serde::Serialize;
+use serde_json::Value;
 
 pub use account::{Account, ProfileAccount};
 pub use stats::Stats;
 
-use crate::base::{Reason, Stage};
-use crate::layout::{Layout, Part};
+use self::advice::Advice;
+use self::footprint::Footprint;
+use self::functions::Functions;
+use self::ungather::PlainLink;
+use crate::base::Stage;
+use crate::layout::Layout;
 use crate::profile::Fit;
-use crate::program::{FunctionId, Program};
+use crate::program::Program;
 use crate::{Error, Options, Result};
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 struct Report {
-    functions: Totals,
+    /// The output that this is about.
+    file: Option<String>,
+    advice: Vec<Advice>,
     profile: Option<ProfileShare>,
     stats: Option<Comparison>,
+    footprint: Option<Footprint>,
+    /// Whether the plain link's addresses are estimates.
+    gathered: bool,
+    verified: Option<Value>,
     stages: Vec<Stage>,
-    /// In output order.
-    moved: Vec<Moved>,
-    /// The functions that should have moved, heaviest first.
-    left: Vec<Left>,
-}
-
-#[derive(Default, Serialize)]
-struct Totals {
-    total: usize,
-    moved: usize,
-    split: usize,
-    left: usize,
-    /// For calls that do not reach.
-    thunks: usize,
+    #[serde(flatten)]
+    functions: Functions,
 }
 
 #[derive(Serialize)]
@@ -53,67 +56,23 @@ struct Comparison {
     after: Stats,
 }
 
-/// A function as the input has it.
-#[derive(Serialize)]
-struct Subject {
-    name: String,
-    address: u64,
-    size: u64,
-    weight: u64,
-}
-
-#[derive(Serialize)]
-struct Extent {
-    address: u64,
-    size: u64,
-}
-
-#[derive(Serialize)]
-struct Moved {
-    #[serde(flatten)]
-    subject: Subject,
-    hot: Extent,
-    cold: Option<Extent>,
-}
-
-#[derive(Serialize)]
-struct Left {
-    #[serde(flatten)]
-    subject: Subject,
-    reason: &'static str,
-    advice: &'static str,
-}
-
-/// Writes the report if one is wanted, and holds the rewrite to `require`.
+/// Writes the report if one is wanted, and holds the rewrite to `require`. `verified` is the verifier's summary.
 pub fn conclude(
     program: &Program,
     layout: &Layout,
     account: &Account,
+    verified: Option<Value>,
     stages: Vec<Stage>,
     options: &Options,
 ) -> Result<()> {
-    let profile = account.profile.as_ref();
-    let share = profile.map(|profile| ProfileShare {
-        weight: profile.weight(),
-        optimized_percent: profile.optimized_percent(layout),
-        fit: profile.fit,
-    });
-    let mut report = Report { stages, profile: share, ..Report::default() };
     if let Some(path) = &options.report {
-        let weight = |id: FunctionId| profile.map_or(0, |profile| profile.weights[id.index()]);
-        report.add_functions(program, layout, &account.left, weight);
-        report.stats = profile.map(|profile| {
-            let transfers = layout.bodies.iter().map(|body| Stats::of_transfers(program, layout, body));
-            Comparison { before: profile.before, after: transfers.fold(profile.after, Stats::plus) }
-        });
-        report.write(path)?;
+        Report { verified, stages, ..Report::new(program, layout, account, options) }.write(path)?;
     }
-    match (options.require, report.profile) {
-        (Some(required), Some(ProfileShare { optimized_percent, .. }))
-            if optimized_percent < required || required.is_nan() =>
-        {
+    let optimized = account.profile.as_ref().map(|profile| profile.optimized_percent(layout));
+    match options.require.zip(optimized) {
+        Some((required, optimized)) if optimized < required || required.is_nan() => {
             Err(Error::Rejected(format!(
-                "{optimized_percent:.2}% of the profile's weight was optimized, and {required}% is required; the report says what was left"
+                "{optimized:.2}% of the profile's weight was optimized, and {required}% is required; the report says what was left"
             )))
         }
         _ => Ok(()),
@@ -121,35 +80,37 @@ pub fn conclude(
 }
 
 impl Report {
-    fn add_functions(
-        &mut self,
-        program: &Program,
-        layout: &Layout,
-        left: &[(FunctionId, Reason)],
-        weight: impl Fn(FunctionId) -> u64,
-    ) {
-        let subject = |id| {
-            let (name, function) =
-                (String::from_utf8_lossy(&program.name(id)).into_owned(), program.function(id));
-            Subject { name, address: function.address(), size: function.size(), weight: weight(id) }
+    fn new(program: &Program, layout: &Layout, account: &Account, options: &Options) -> Report {
+        let plain = match options.is_gathered {
+            true => PlainLink::estimate(program, |id| account.weight_of(id) > 0),
+            false => PlainLink::default(),
         };
-        let extent = |part: &Part| Extent { address: part.address, size: part.size() };
-        self.moved.extend(layout.bodies.iter().filter_map(|body| {
-            let cold = Some(extent(&body.cold)).filter(|cold| cold.size > 0);
-            Some(Moved { subject: subject(body.function?), hot: extent(&body.hot), cold })
-        }));
-        self.left.extend(left.iter().map(|&(id, reason)| {
-            let (reason, advice) = reason.describe();
-            Left { subject: subject(id), reason, advice }
-        }));
-        self.left.sort_by_key(|left| std::cmp::Reverse(left.subject.weight));
-        self.functions = Totals {
-            total: program.functions.len(),
-            moved: self.moved.len(),
-            split: self.moved.iter().filter(|moved| moved.cold.is_some()).count(),
-            left: left.len(),
-            thunks: layout.thunk_count,
+        let mut report = Report {
+            file: options.host.output.as_ref().map(|path| path.display().to_string()),
+            advice: Vec::new(),
+            profile: None,
+            stats: None,
+            footprint: None,
+            gathered: options.is_gathered,
+            verified: None,
+            stages: Vec::new(),
+            functions: Functions::new(program, layout, account, &plain),
         };
+        if let Some(profile) = &account.profile {
+            let left = &report.functions.left;
+            let stayed = left.iter().map(|left| left.subject.id);
+            let footprint = Footprint::new(program, layout, &plain, stayed, &profile.weights);
+            report.advice = advice::advise(profile, &footprint, left, options);
+            report.footprint = Some(footprint);
+
+            let optimized_percent = profile.optimized_percent(layout);
+            report.profile =
+                Some(ProfileShare { weight: profile.weight(), optimized_percent, fit: profile.fit });
+            let transfers = layout.bodies.iter().map(|body| Stats::of_transfers(program, layout, body));
+            let after = transfers.fold(profile.after, Stats::plus);
+            report.stats = Some(Comparison { before: profile.before, after });
+        }
+        report
     }
 
     fn write(&self, path: &Path) -> Result<()> {

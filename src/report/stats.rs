@@ -28,6 +28,10 @@ fn add(total: &mut u64, count: u64) {
 }
 
 impl Stats {
+    pub fn instructions(&self) -> u64 {
+        self.executed_instructions
+    }
+
     /// What no layout changes: everything but direct transfers.
     pub fn of_blocks(program: &Program, graph: &Graph) -> Stats {
         // The PLT is left out of the input's figures too.

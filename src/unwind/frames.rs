@@ -45,7 +45,7 @@ pub(super) struct Personality {
 pub struct Fde {
     pub range: Range<u64>,
     pub lsda: Option<u64>,
-    pub(super) record: Range<usize>,
+    pub record: Range<usize>,
     /// The offset in the record of the augmentation data, which starts with the LSDA pointer.
     pub(super) lsda_field: usize,
     pub(super) cie: usize,

@@ -2,6 +2,8 @@
 
 mod compare;
 mod folder;
+mod info;
+mod report;
 #[path = "../support/mod.rs"]
 mod support;
 mod tune;
