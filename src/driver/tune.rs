@@ -87,7 +87,7 @@ pub fn run(arguments: &Arguments, release_memory: fn()) -> Result<()> {
     let mut expected = measuring.unwrap_or(training);
     let comparison = timing.compare(&mut expected, &name, &optimized.image);
     let comparison = comparison.map_err(|error| blame(error, &expected, &optimizing, 1))?;
-    rewrite::write(output, &optimized)?;
+    rewrite::save(file, output, &optimized)?;
     arguments.conclude(&comparison, &report, [image.len(), optimized.image.len()])
 }
 
@@ -96,16 +96,13 @@ impl Arguments {
     fn check(&self, stage: &Stage) -> Result<()> {
         let Arguments { file, output, options, .. } = self;
         ensure!(options.shuffle.is_none(), "--shuffle makes nothing faster; give it to `hotlink rewrite`");
-        for written in options.report.iter().chain([output]) {
-            let context = format!("cannot write {}", written.display());
-            ensure!(!stage.is_original(written), "{context}: tune never changes {}", file.display());
-            ensure!(!written.is_dir(), "{context}: it is a folder");
-        }
+        let context = || format!("cannot write {}", output.display());
+        ensure!(!stage.is_original(output), "{}: tune never changes {}", context(), file.display());
+        ensure!(!output.is_dir(), "{}: it is a folder", context());
         if !files::is_special(output) {
-            let context = || format!("cannot write {}", output.display());
             tempfile::tempfile_in(files::folder_of(output)).with_context(context)?;
         }
-        Ok(())
+        rewrite::check(file, &[], &rewrite::with_files(options, file, output))
     }
 
     /// The report is null if it went to the user's own file.

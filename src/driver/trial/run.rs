@@ -12,12 +12,12 @@ use std::{io, thread};
 
 use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::kernel;
-use super::stage::{Stage, kill_group};
+use super::stage::Stage;
 use super::study::{Observer, Study};
-use crate::driver::files;
+use crate::driver::{files, interrupt};
 
 const PLACEHOLDER: &str = "{}";
 pub(super) const OUR_INPUT: &str = "/proc/self/fd/0";
@@ -133,15 +133,12 @@ impl<'a> Trial<'a> {
     fn start(&self, command: &mut Command) -> Result<Running> {
         // With a pipe, the command would wait for us to read.
         let file = || tempfile::tempfile_in(self.stage.scratch());
-        let mut groups = self.stage.groups();
         let (output, errors) = (file()?, file()?);
         command.stdout(output.try_clone()?).stderr(errors.try_clone()?);
         let start = Instant::now();
-        let child =
-            command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))?;
-        let group = Pid::from_child(&child);
-        groups.push(group);
-        Ok(Running { group, start, output, errors })
+        let child = interrupt::defer(|| command.spawn())
+            .with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        Ok(Running { group: Pid::from_child(&child), start, output, errors })
     }
 
     fn finish(&self, running: Running, limit: Duration, observer: Option<&mut Observer>) -> Result<Run> {
@@ -153,9 +150,9 @@ impl<'a> Trial<'a> {
             (ended, elapsed, watcher.join().unwrap_or_default())
         });
         // What it left in the background would disturb the next run.
-        kill_group(running.group);
-        self.stage.groups().retain(|&group| group != running.group);
-        let (status, usage) = ended?;
+        running.kill();
+        // If a signal has ended it, that is not for us to report.
+        let (status, usage) = interrupt::defer(|| ended)?;
         ensure!(
             excess != Some(Excess::Output),
             "the command prints more than 1 GiB; pipe its output through a checksum"
@@ -189,6 +186,11 @@ impl Run {
 }
 
 impl Running {
+    fn kill(&self) {
+        // All of its processes may have ended already.
+        let _ = kill_process_group(self.group, Signal::KILL);
+    }
+
     fn watch(
         &self,
         has_ended: Receiver<()>,
@@ -204,7 +206,7 @@ impl Running {
             }
             let is_flooding = is_large(&self.output) || is_large(&self.errors);
             if is_flooding || self.start.elapsed() > limit {
-                kill_group(self.group);
+                self.kill();
                 return Some(if is_flooding { Excess::Output } else { Excess::Time });
             }
         }

@@ -4,20 +4,16 @@
 //! collide in the processor's, so one of two equal files can be faster for as long as both stay cached. Fresh
 //! copies turn that bias into noise. They also keep the original out of the command's reach.
 
-use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::{io, thread};
+use std::{fs, io};
 
 use anyhow::{Context, Result};
-use rustix::process::{Pid, Signal, kill_process_group};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use tempfile::TempDir;
 
 use super::kernel;
 use crate::driver::files;
+use crate::driver::interrupt::Temporary;
 use crate::driver::messages::warn;
 
 pub struct Stage {
@@ -26,8 +22,7 @@ pub struct Stage {
     /// Two, so that two versions can run at once.
     copies: [PathBuf; 2],
     is_in_place: bool,
-    scratch: TempDir,
-    groups: Arc<Mutex<Vec<Pid>>>,
+    scratch: Temporary,
 }
 
 impl Stage {
@@ -57,38 +52,20 @@ impl Stage {
     }
 
     fn new(original: &Path, is_in_place: bool, place: impl Fn(&Path) -> io::Result<PathBuf>) -> Result<Self> {
-        let context = "cannot write a temporary folder; check TMPDIR";
-        let scratch = TempDir::with_prefix("hotlink-").context(context)?;
-        let copy = |name| place(&scratch.path().join(name)).context(context);
-        let (original, copies) = (std::path::absolute(original)?, [copy("0")?, copy("1")?]);
-        let stage = Stage { original, copies, is_in_place, scratch, groups: Arc::default() };
-        stage.clear_when_interrupted()?;
-        Ok(stage)
-    }
-
-    /// A command has a process group of its own, so the terminal's Ctrl-C does not reach it.
-    fn clear_when_interrupted(&self) -> io::Result<()> {
-        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
-        let (groups, scratch) = (self.groups.clone(), self.scratch().to_owned());
-        thread::spawn(move || {
-            for signal in signals.forever() {
-                // The lock is held to the end, so that the main thread starts and reports nothing more.
-                let groups = groups.lock().unwrap_or_else(PoisonError::into_inner);
-                groups.iter().copied().for_each(kill_group);
-                let _ = fs::remove_dir_all(&scratch);
-                let _ = signal_hook::low_level::emulate_default_handler(signal);
-            }
-        });
-        Ok(())
+        let scratch = Temporary::folder()?;
+        let copy =
+            |name| place(&scratch.join(name)).with_context(|| format!("cannot write {}", scratch.display()));
+        let copies = [copy("0")?, copy("1")?];
+        Ok(Stage { original: std::path::absolute(original)?, copies, is_in_place, scratch })
     }
 
     /// A folder that lasts as long as the stage.
     pub fn scratch(&self) -> &Path {
-        self.scratch.path()
+        &self.scratch
     }
 
     pub fn is_original(&self, path: &Path) -> bool {
-        path.canonicalize().is_ok_and(|path| self.original.canonicalize().is_ok_and(|other| other == path))
+        files::is_same(path, &self.original)
     }
 
     /// The path by which a command reaches the copy in `slot`, given one by which it would reach the original.
@@ -102,7 +79,7 @@ impl Stage {
 
     /// Writes a fresh copy for `command`, and returns its real path.
     pub(super) fn set(&self, slot: usize, contents: &[u8], command: &mut Command) -> Result<&Path> {
-        let (copy, _not_while_clearing) = (&self.copies[slot], self.groups());
+        let copy = &self.copies[slot];
         if self.is_in_place {
             kernel::cover(command, &self.original, copy)?;
         }
@@ -110,19 +87,9 @@ impl Stage {
         if copy.is_file() {
             fs::remove_file(copy).with_context(|| format!("cannot write {}", copy.display()))?;
         }
-        files::replace(copy, contents, files::EXECUTABLE)?;
+        files::replace(copy, contents, fs::metadata(&self.original)?.mode() & 0o777 | 0o700)?;
         Ok(copy)
     }
-
-    /// The process groups that are running.
-    pub(super) fn groups(&self) -> MutexGuard<'_, Vec<Pid>> {
-        self.groups.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-pub(super) fn kill_group(group: Pid) {
-    // It may have ended already.
-    let _ = kill_process_group(group, Signal::KILL);
 }
 
 /// Rebuilds the folders from `/` down to `original` under `root`, with links to all else that they hold, so that
