@@ -37,9 +37,9 @@ pub(super) struct Share {
 /// How well a profile still describes the program, in shares of its weight.
 #[derive(Clone, Copy, Serialize)]
 pub struct Fit {
-    exact_percent: f64,
-    inferred_percent: f64,
-    lost_percent: f64,
+    pub exact_percent: f64,
+    pub inferred_percent: f64,
+    pub lost_percent: f64,
 }
 
 impl<'a> Binding<'a> {
