@@ -15,7 +15,7 @@ pub struct Options {
     #[arg(long, value_name = "PATH")]
     pub profile: Vec<PathBuf>,
 
-    /// The file that address-based samples came from, when it is not where perf.data says
+    /// The sampled program, an unstripped copy of it, or its debug file
     #[arg(long, value_name = "FILE")]
     pub profiled_binary: Option<PathBuf>,
 
@@ -23,7 +23,7 @@ pub struct Options {
     #[arg(long)]
     pub if_profiled: bool,
 
-    /// Add BOLT's address translation note, so that the optimized program can itself be profiled
+    /// Record where moved code came from, so that the optimized program can itself be profiled
     #[arg(long)]
     pub bat: bool,
 
@@ -63,7 +63,7 @@ pub struct Options {
     #[arg(long, value_name = "PERCENT")]
     pub require: Option<f64>,
 
-    /// Write what moved, what was left and why
+    /// Write what moved, what was left and why; a % in the name stands for the output
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
 
@@ -99,6 +99,10 @@ pub struct Options {
     /// How many threads to use [default: one per core]
     #[arg(long, value_name = "COUNT")]
     pub threads: Option<usize>,
+
+    /// The file that the image was read from, if it was linked earlier.
+    #[arg(skip)]
+    pub(crate) input: Option<PathBuf>,
 
     /// What the linker leaves to the library. Hosts set it; it is not parsed.
     #[arg(skip)]

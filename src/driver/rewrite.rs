@@ -39,9 +39,10 @@ pub fn rewrite_file(input: &Path, output: &Path, options: &Options) -> Result<()
     save(input, output, &in_memory(input, &files::map(input)?, &options)?)
 }
 
-/// Tells the library where split DWARF is and where it goes.
+/// Tells the library where the input and its split DWARF are, and where the output goes.
 pub fn with_files(options: &Options, input: &Path, output: &Path) -> Options {
     let mut options = options.clone();
+    options.input = Some(input.into());
     options.host.package = Some(package_of(input)).filter(|package| package.is_file());
     options.host.output = Some(output.into());
     options
