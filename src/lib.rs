@@ -46,7 +46,7 @@ use elf::{Image, Plan};
 use emit::{Emitted, SymbolEdits};
 use layout::Layout;
 use pipeline::Moves;
-use program::Program;
+use program::{DebugFile, Program, RecoveredSymbols};
 use unwind::Frames;
 
 /// A rewritten image, and what the host must pass on.
@@ -63,7 +63,7 @@ pub struct Output {
     pub(crate) symbols: SymbolEdits,
 }
 
-/// Rewrites an ELF image that was linked with `-q`. Split DWARF that changes is written once all else has succeeded.
+/// Rewrites an ELF image, best one that was linked with `-q`. Split DWARF that changes is written once all else has succeeded.
 pub fn rewrite(image: &[u8], options: &Options) -> Result<Output> {
     let mut output = rewrite_in_memory(image, options)?;
     output.side_files.drain(..).try_for_each(|file| file.commit())?;
@@ -72,7 +72,7 @@ pub fn rewrite(image: &[u8], options: &Options) -> Result<Output> {
 
 /// Leaves the side files to the caller.
 pub(crate) fn rewrite_in_memory(image: &[u8], options: &Options) -> Result<Output> {
-    on_own_threads(options, || run(image, options))
+    on_own_threads(options, || run(read_image(image, options)?, options))
 }
 
 fn on_own_threads<T: Send>(options: &Options, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
@@ -83,15 +83,27 @@ fn on_own_threads<T: Send>(options: &Options, work: impl FnOnce() -> Result<T> +
 }
 
 /// The stages, in order.
-fn run(bytes: &[u8], options: &Options) -> Result<Output> {
+fn run(image: Image, options: &Options) -> Result<Output> {
     let mut clock = Stopwatch::default();
-    let (image, arch, plan) = clock.stage("read image", || read_image(bytes, options))?;
+    let arch = arch::for_image(&image).map_err(|error| first_fault(error, options))?;
     let frames = clock.stage("read unwind tables", || Frames::parse(&image, arch.facts()))?;
+    let debug_file =
+        image.symbols.is_empty().then(|| DebugFile::find(&image, options.input.as_deref())).flatten();
+    let symbols =
+        clock.stage("read image", || RecoveredSymbols::new(&image, &*arch, &frames, debug_file.as_ref()));
+    let image = symbols.lend_to(image);
+    let plan = Plan::new(&image, options).map_err(|error| first_fault(error, options))?;
     let (program, profiles) = clock.stage("find functions and read profiles", || {
         rayon::join(|| Program::new(&image, &*arch, &frames, &plan), || profile::load(options, Some(&image)))
     });
-    let (profiles, program) = (profiles?, program?);
-    let dependencies = profiles.dependencies.clone();
+    let (profiles, program) = match (profiles?, program) {
+        (_, Err(Error::Declined(cause))) if image.has_emitted_relocations() => {
+            return run_without_relocations(image.bytes, options, &cause);
+        }
+        (profiles, program) => (profiles, program?),
+    };
+    let dependencies =
+        profiles.dependencies.iter().cloned().chain(debug_file.map(|file| file.path)).collect();
     let debug = clock.stage("read debug info", || DebugInfo::read(&image, &options.host));
 
     let Moves { mut bodies, startup, counters, account, warnings } =
@@ -111,6 +123,7 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     let layout =
         clock.stage("assign addresses", || Layout::new(&program, &plan, options, bodies, startup))?;
     let debug = clock.stage("update debug info", || debug.update(&program, &layout))?;
+    let bytes = image.bytes;
     let stamp = account.stamp(&program, &layout, options);
     let Emitted { image, symbols } = clock
         .stage("emit", || emit::emit(&program, &plan, options, &layout, counters, &stamp, debug.sections))?;
@@ -123,14 +136,19 @@ fn run(bytes: &[u8], options: &Options) -> Result<Output> {
     Ok(Output { image, warnings, dependencies, side_files: debug.side_files, symbols })
 }
 
-fn read_image<'a>(bytes: &'a [u8], options: &Options) -> Result<(Image<'a>, Box<dyn arch::Arch>, Plan)> {
-    let read = || {
-        let image = Image::parse(bytes)?;
-        let arch = arch::for_image(&image)?;
-        image.check_rewritable()?;
-        let plan = Plan::new(&image, options)?;
-        Ok((image, arch, plan))
-    };
-    // A bad profile is an error even if the image is declined.
-    read().map_err(|error| profile::load(options, None).err().unwrap_or(error))
+/// Relocations that cannot be followed are as good as none.
+fn run_without_relocations(bytes: &[u8], options: &Options, cause: &str) -> Result<Output> {
+    let mut output = run(read_image(bytes, options)?.without_relocations(), options)?;
+    output.warnings.push(format!("{cause}; so the old code stays, and the new code is a copy"));
+    Ok(output)
+}
+
+fn read_image<'a>(bytes: &'a [u8], options: &Options) -> Result<Image<'a>> {
+    let image = Image::parse(bytes).and_then(|image| program::admit(&image).map(|()| image));
+    image.map_err(|error| first_fault(error, options))
+}
+
+/// A bad profile is an error even if the image is declined.
+fn first_fault(error: Error, options: &Options) -> Error {
+    profile::load(options, None).err().unwrap_or(error)
 }

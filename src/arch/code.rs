@@ -70,8 +70,10 @@ pub enum Usage {
     Low,
     /// Reads or writes memory there.
     Access,
-    /// Loads the upper bits of an address that is known no better than that.
+    /// Loads the upper bits of an address that is known no better than that. They must come out as they were.
     Page,
+    /// With no relocation to say so, seems to name it. The instruction changes only if it names a copied jump table.
+    Guess,
 }
 
 /// An address that an instruction names, other than a direct transfer's target.
@@ -93,7 +95,7 @@ pub struct Operand {
 }
 
 impl Operand {
-    pub(super) fn new(insn: &Insn, usage: Usage, anchor: u64, target: u64) -> Self {
+    pub fn new(insn: &Insn, usage: Usage, anchor: u64, target: u64) -> Self {
         let (insn, len) = (insn.address, insn.len);
         Operand { insn, target, anchor, len, usage, field: (0, 0), is_short: false, needs_scratch: false }
     }

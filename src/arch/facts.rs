@@ -33,6 +33,8 @@ pub struct Facts {
     pub plain_returns: &'static [&'static [u8]],
     /// The registers by which a function can tell that it was called: the stack pointer and the link register.
     pub call_registers: Registers,
+    /// Whether every compiler gives every function an FDE, so that code without one is made by hand.
+    pub has_unwind_tables_by_default: bool,
     /// The stack pointer's number in unwind tables.
     pub dwarf_stack_pointer: gimli::Register,
     pub dwarf_vendor: gimli::Vendor,

@@ -157,6 +157,11 @@ pub trait Arch: micro::Assemble + Sync {
     fn relocate(&self, insn: &[u8], operand: &Operand, site: Site, anchor: u64, target: u64)
     -> Option<Bytes>;
 
+    /// What an instruction adds to a register, if it can be the lower half of an address.
+    fn lower_half(&self, _insn: &[u8]) -> Option<(Register, i64)> {
+        None
+    }
+
     /// The call of the same length that goes where an indirect jump does.
     fn call_instead(&self, jump: &[u8]) -> Option<Bytes>;
 

@@ -58,8 +58,12 @@ fn emitted<'a>(section: &Section<'a>) -> Result<Cow<'a, [Rela64<LE>]>> {
 }
 
 impl<'a> RelocationTable<'a> {
-    /// One table for each section. Debug and unwind sections get none: their own formats say more.
+    /// One table for each section. Debug and unwind sections get none: their own formats say more. A file
+    /// that was linked without `-q` has no tables at all.
     pub(super) fn parse_emitted(sections: &[Section<'a>]) -> Result<Vec<Self>> {
+        if !sections.iter().any(Section::is_emitted_relocations) {
+            return Ok(Vec::new());
+        }
         let mut tables = vec![Self::default(); sections.len()];
         for section in sections.iter().filter(|section| section.is_emitted_relocations()) {
             let Some(subject) = sections.get(section.info as usize) else {
@@ -97,18 +101,26 @@ impl Image<'_> {
     }
 
     pub fn has_emitted_relocations(&self) -> bool {
-        self.sections.iter().any(Section::is_emitted_relocations)
+        !self.relocations.is_empty()
+    }
+
+    /// The image as if it had been linked without `-q`.
+    pub fn without_relocations(self) -> Self {
+        Image { relocations: Vec::new(), ..self }
+    }
+
+    fn emitted_for(&self, section: &Section) -> &[Rela64<LE>] {
+        self.relocations.get(section.index).map_or(&[], |table| &table.0)
     }
 
     /// The `-q` relocations of a section, by address.
     pub fn relocations_of(&self, section: &Section) -> impl Iterator<Item = Relocation> {
-        self.relocations[section.index].0.iter().map(|rela| self.resolve(&self.symbols, rela))
+        self.emitted_for(section).iter().map(|rela| self.resolve(&self.symbols, rela))
     }
 
     /// The `-q` relocations in a range of one loaded section, by address.
     pub fn relocations_in(&self, range: Range<u64>) -> impl Iterator<Item = Relocation> {
-        let table =
-            self.section_at(range.start).map_or(&[][..], |section| &self.relocations[section.index].0);
+        let table = self.section_at(range.start).map_or(&[][..], |section| self.emitted_for(section));
         table[table.partition_point(|rela| rela.r_offset.get(LE) < range.start)..]
             .iter()
             .take_while(move |rela| rela.r_offset.get(LE) < range.end)
@@ -123,7 +135,7 @@ impl Image<'_> {
         let is_wanted =
             |relocation: &Relocation| relocation.symbol.section.is_some_and(|at| targets.contains(&at));
         let mut wanted = Vec::new();
-        for section in self.sections.iter().filter(applies) {
+        for section in self.sections.iter().filter(applies).filter(|_| self.has_emitted_relocations()) {
             let table = emitted(section)?;
             wanted
                 .par_extend(table.par_iter().map(|rela| self.resolve(&self.symbols, rela)).filter(is_wanted));

@@ -10,7 +10,7 @@ use crate::Result;
 pub struct SymbolTable<'a> {
     pub raw: &'a [elf::Sym64<LE>],
     pub strings: &'a [u8],
-    /// The table's own section.
+    /// The table's own section; 0 if the file has none.
     pub section: usize,
 }
 
@@ -42,7 +42,7 @@ impl Symbol {
 }
 
 impl<'a> SymbolTable<'a> {
-    pub(super) fn parse(sections: &[Section<'a>], kind: elf::SectionType) -> Result<Self> {
+    pub fn parse(sections: &[Section<'a>], kind: elf::SectionType) -> Result<Self> {
         let Some(section) = sections.iter().find(|section| section.kind == kind) else {
             return Ok(Self::default());
         };
@@ -55,6 +55,11 @@ impl<'a> SymbolTable<'a> {
             return Err(malformed("a symbol's section does not exist"));
         }
         Ok(table)
+    }
+
+    /// A table that is in no section of the file.
+    pub fn detached(raw: &'a [elf::Sym64<LE>], strings: &'a [u8]) -> Self {
+        SymbolTable { raw, strings, section: 0 }
     }
 
     pub fn is_empty(&self) -> bool {

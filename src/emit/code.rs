@@ -5,33 +5,39 @@ use rayon::prelude::*;
 
 use super::elf::Writer;
 use crate::elf::{Access, CODE_SECTION, NewSection};
-use crate::layout::{Body, Content, DataAddresses, Layout, Part, RECLAIMED_SECTION, out_of_reach, vacated};
+use crate::layout::{
+    Body, Content, DataAddresses, Layout, Part, RECLAIMED_SECTION, TargetTable, out_of_reach, vacated,
+};
 use crate::program::Program;
 use crate::{Error, Result};
 
+const COPIED_SECTION: &str = ".hotlink.copied";
 const TABLE_SECTION: &str = ".rodata.hotlink";
 
 /// Returns the address of the first copied table.
 pub(super) fn write_jump_tables(layout: &Layout, writer: &mut Writer) -> u64 {
-    let data =
-        DataAddresses { tables: Some(writer.next_address(Access::Read, 4)), ..DataAddresses::default() };
+    let start = writer.next_address(Access::Read, TargetTable::ALIGNMENT);
+    let data = DataAddresses { tables: Some(start), ..DataAddresses::default() };
     let mut copies = Vec::new();
     for body in &layout.bodies {
+        let resolve =
+            |target| layout.addresses.resolve(&data, body, target).expect("tables name code or tables");
         for table in &body.tables {
-            let base = layout.addresses.resolve(&data, body, table.base).expect("a base is code or a table");
-            for (site, target) in (table.address..).step_by(4).zip(&table.targets) {
-                let entry = target.map(|label| {
-                    ((body.address_of(label).wrapping_sub(base) as i64 >> table.shift) as i32).to_le_bytes()
-                });
-                match entry {
-                    _ if table.is_copied => copies.extend(entry.unwrap_or_default()),
-                    Some(entry) => writer.patch(site, &entry),
-                    None => {}
+            let (base, size) = (resolve(table.base), usize::from(table.entry_size));
+            if table.is_copied {
+                copies.resize((table.address + table.size()) as usize, 0);
+            }
+            for (site, target) in (table.address..).step_by(size).zip(&table.targets) {
+                let Some(target) = *target else { continue };
+                let entry = &(resolve(target).wrapping_sub(base) as i64 >> table.shift).to_le_bytes()[..size];
+                match table.is_copied {
+                    true => copies[site as usize..][..size].copy_from_slice(entry),
+                    false => writer.patch(site, entry),
                 }
             }
         }
     }
-    writer.append(Access::Read, TABLE_SECTION, 4, copies)
+    writer.append(Access::Read, TABLE_SECTION, TargetTable::ALIGNMENT, copies)
 }
 
 pub(super) fn write(
@@ -65,11 +71,12 @@ pub(super) fn write(
     Ok(())
 }
 
-/// Says which old entries are gone on purpose.
-pub(super) fn list_reclaimed(layout: &Layout) -> Option<NewSection> {
+/// Says which old entries are gone on purpose, or that all old code stays.
+pub(super) fn list_reclaimed(program: &Program, layout: &Layout) -> Option<NewSection> {
+    let name = if program.knows_references() { RECLAIMED_SECTION } else { COPIED_SECTION };
     let bounds = layout.reclaimed.iter().flat_map(|range| [range.start, range.end]);
-    (!layout.reclaimed.is_empty()).then(|| NewSection {
-        name: RECLAIMED_SECTION.into(),
+    (!layout.reclaimed.is_empty() || !program.knows_references()).then(|| NewSection {
+        name: name.into(),
         kind: elf::SHT_PROGBITS,
         flags: elf::SectionFlags(0),
         alignment: 8,

@@ -60,7 +60,7 @@ pub fn emit(
     code::write(program, layout, &data, &mut writer)?;
     references::patch(program, layout, &mut writer)?;
     let bat = options.bat.then(|| bat::section(program, layout));
-    for section in unloaded.into_iter().chain(code::list_reclaimed(layout)).chain(bat) {
+    for section in unloaded.into_iter().chain(code::list_reclaimed(program, layout)).chain(bat) {
         writer.set_unloaded(section);
     }
     Ok(Emitted { image: writer.finish(&symbols), symbols })

@@ -5,8 +5,8 @@ use rayon::prelude::*;
 
 use super::elf::Writer;
 use crate::arch::{Bytes, Operand, Site};
-use crate::layout::{FunctionMap, Layout, relocate_all};
-use crate::program::{Program, Scan};
+use crate::layout::{Fate, FunctionMap, Layout, relocate_all};
+use crate::program::{Fragment, Program, Scan};
 use crate::{Error, Result};
 
 struct Patcher<'p> {
@@ -17,7 +17,10 @@ struct Patcher<'p> {
 pub(super) fn patch(program: &Program, layout: &Layout, writer: &mut Writer) -> Result<()> {
     let patcher = Patcher { program, layout };
     let staying = program.fragments().par_iter().zip(&program.scans).filter(|(fragment, scan)| {
-        scan.flaw.is_none() && layout.body(fragment.function).is_none_or(|body| !body.vacates())
+        let fate = layout.body(fragment.function).map_or(Fate::Kept, |body| body.fate);
+        scan.flaw.is_none()
+            && fate == Fate::Kept
+            && (program.knows_references() || is_all_code(program, fragment, scan))
     });
     let patches: Vec<_> =
         staying.map(|(_, scan)| patcher.code_patches(scan, writer)).collect::<Result<_>>()?;
@@ -52,6 +55,17 @@ pub(super) fn patch(program: &Program, layout: &Layout, writer: &mut Writer) -> 
         writer.patch_unloaded(marker.section, marker.offset, &address.unwrap_or(marker.target).to_le_bytes());
     }
     Ok(())
+}
+
+/// Without relocations or mapping symbols, data in a function could look like a call. A function that a compiler made
+/// has an FDE, and nothing reads it or names an address in it.
+fn is_all_code(program: &Program, fragment: &Fragment, scan: &Scan) -> bool {
+    let function = program.function(fragment.function);
+    let is_inner =
+        |operand: &Operand| function.contains(operand.target) && program.entry_at(operand.target).is_none();
+    function.pinned.is_none()
+        && !program.frames.fdes_in(&fragment.range).is_empty()
+        && !scan.operands.iter().any(is_inner)
 }
 
 impl Patcher<'_> {

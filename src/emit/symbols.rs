@@ -8,7 +8,7 @@ use object::elf;
 use super::elf::{NewSymbol, SymbolEdits};
 use crate::elf::Symbol;
 use crate::layout::{Body, FunctionMap, Layout};
-use crate::program::{Entry, Program};
+use crate::program::{Entry, Program, made_up_stem};
 
 pub(super) fn edits(program: &Program, layout: &Layout) -> SymbolEdits {
     let image = program.image;
@@ -31,7 +31,13 @@ pub(super) fn edits(program: &Program, layout: &Layout) -> SymbolEdits {
         |symbol: &Symbol| marks.iter().flatten().any(|mark| image.symbols.name(symbol).starts_with(mark));
     let mut maps = HashMap::default();
     for symbol in image.symbols.iter().filter(|symbol| !image.symbols.is_temporary_label(symbol)) {
-        let Some(body) = body_of(&symbol) else { continue };
+        let Some(body) = body_of(&symbol) else {
+            // A stripped file gains no made-up name for code that has not moved.
+            if image.symbols.section == 0 && made_up_stem(image.symbols.name(&symbol)).is_some() {
+                edits.changed.insert(symbol.index, None);
+            }
+            continue;
+        };
         let is_data = program.islands_in(&(symbol.address..symbol.address + 1)).next().is_some();
         let new = match program.entry_at(symbol.address) {
             Some(entry) if symbol.is_function() => Some(extent(layout, body, entry)),
@@ -84,7 +90,7 @@ fn name_parts(program: &Program, layout: &Layout, body: &Body, added: &mut Vec<N
         add(Some(entry), "", extent(layout, body, entry));
     }
     add(function.entries.first(), ".cold", body.cold.range());
-    for stub in &body.stubs {
+    for stub in body.stubs.iter().filter(|_| body.vacates()) {
         add(program.entry_at(stub.address), ".stub", stub.range());
     }
     for range in function.fragments.iter().filter(|_| !body.vacates()) {

@@ -1,10 +1,12 @@
 //! Writes the output's one `.eh_frame`, its search table, and the exception tables of moved code.
 
+use rayon::iter::Either;
 use rayon::prelude::*;
 
 use super::elf::Writer;
+use crate::arch::Transfer;
 use crate::elf::Access;
-use crate::layout::{Body, Layout, Part, PartKind};
+use crate::layout::{Body, Fate, Layout, Part, PartKind};
 use crate::program::Program;
 use crate::unwind::{CallSite, EhFrameEncoder, EncodedHandlers, Fde, Frames, Handlers, NewFde, Unwind};
 
@@ -12,6 +14,8 @@ const EXCEPTION_SECTION: &str = ".gcc_except_table.hotlink";
 
 pub struct UnwindTables<'p> {
     kept: Vec<&'p Fde>,
+    /// Each with the address of its old exception table.
+    amended: Vec<(NewFde, u64)>,
     new: Vec<(NewFde, Option<EncodedHandlers>)>,
 }
 
@@ -26,16 +30,24 @@ impl<'p> UnwindTables<'p> {
         let described = layout.bodies.par_iter().filter_map(|body| Some((body, body.unwind.as_ref()?)));
         let new = described.flat_map_iter(|(body, unwind)| {
             // Cold code that follows a stub shares its FDE.
-            let shares = |stub: &Part| !body.cold.items.is_empty() && stub.range().end == body.cold.address;
-            let groups = body.parts().filter(move |part| part.kind != PartKind::Stub || !shares(part)).map(
-                move |part| {
+            let shares = |stub: &Part| {
+                body.vacates() && !body.cold.items.is_empty() && stub.range().end == body.cold.address
+            };
+            let groups = body
+                .parts()
+                .filter(move |part| part.kind != PartKind::Stub || (body.vacates() && !shares(part)))
+                .map(move |part| {
                     let stub = body.stubs.iter().find(|stub| part.kind == PartKind::Cold && shares(stub));
                     stub.into_iter().chain([part]).collect::<Vec<_>>()
-                },
-            );
+                });
             groups.map(move |parts| describe(program, body, unwind, &parts))
         });
-        UnwindTables { kept: program.frames.fdes.par_iter().filter(is_current).collect(), new: new.collect() }
+        let (kept, amended): (Vec<_>, Vec<_>) =
+            program.frames.fdes.par_iter().filter(is_current).partition_map(|fde| {
+                amend(program, layout, fde)
+                    .map_or(Either::Left(fde), |new| Either::Right((new, fde.lsda.unwrap_or(0))))
+            });
+        UnwindTables { kept, amended, new: new.collect() }
     }
 
     pub fn write(self, frames: &Frames, writer: &mut Writer) {
@@ -52,12 +64,35 @@ impl<'p> UnwindTables<'p> {
         }
         let mut section = EhFrameEncoder::new(frames, writer.next_address(Access::Read, 8));
         self.kept.iter().for_each(|fde| section.copy_fde(fde));
+        self.amended.iter().for_each(|(fde, lsda)| section.add_fde(fde, *lsda));
         self.new.iter().zip(lsdas).for_each(|((fde, _), lsda)| section.add_fde(fde, lsda));
         let (records, search_table) = section.finish();
         writer.append(Access::Read, ".eh_frame", 8, records);
         let header = search_table(writer.next_address(Access::Read, 4));
         writer.append(Access::Read, ".eh_frame_hdr", 4, header);
     }
+}
+
+/// An entry jump of several instructions has no frame at any of them, where the old code may have begun to build one.
+/// `None` if an FDE of old code is still right.
+fn amend(program: &Program, layout: &Layout, fde: &Fde) -> Option<NewFde> {
+    let body =
+        layout.body(program.function_at(fde.range.start)?).filter(|body| body.fate == Fate::Redirected)?;
+    let is_one_instruction = |stub: &&Part| matches!(stub.items[..], [jump] if program.arch.cost(Transfer::Jump, jump.size as usize).instructions == 1);
+    let jumps: Vec<_> = body.stubs.iter().filter(|stub| !is_one_instruction(stub)).map(Part::range).collect();
+    let covering = |address: u64| jumps.iter().find(|jump| jump.start < address && address < jump.end);
+    jumps.iter().find(|jump| fde.range.contains(&jump.start))?;
+    let unwind = Unwind::read(program.image, program.frames, std::slice::from_ref(&fde.range)).ok()??;
+    let rows = unwind.rows.overlapping(fde.range.clone());
+    rows.iter().find_map(|row| covering(row.range.start))?;
+    let mut cfi = unwind.encoder(program.frames, fde.range.start);
+    for row in rows {
+        cfi.set(
+            covering(row.range.start).map_or(row.range.start, |jump| jump.end),
+            unwind.rows.state(row.state),
+        );
+    }
+    Some(NewFde { range: fde.range.clone(), cie: unwind.cie, instructions: cfi.bytes })
 }
 
 /// The FDE and the exception table of parts that follow each other.

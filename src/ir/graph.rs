@@ -97,7 +97,8 @@ pub enum Destination {
 #[derive(Clone, Debug)]
 pub struct JumpTable {
     pub address: u64,
-    /// The table's own address, or one in the function.
+    /// The table's own address, or one in the function. It is 0 for a table of 64-bit addresses, which only a file
+    /// without relocations has copied.
     pub base: u64,
     /// Entries count units of `1 << shift` bytes.
     pub shift: u8,
@@ -105,6 +106,8 @@ pub struct JumpTable {
     pub is_copied: bool,
     /// `None` for a case that cannot happen and leads out of the function.
     pub targets: Vec<Option<BlockId>>,
+    /// Without relocations: where each entry led. One without a block still leads there, to old code.
+    pub old_targets: Vec<u64>,
     /// The entries from here on are probably other data.
     pub likely_len: usize,
 }

@@ -137,7 +137,9 @@ pub struct TargetTable {
     pub is_copied: bool,
     pub base: Target,
     pub shift: u8,
-    pub targets: Vec<Option<Label>>,
+    pub entry_size: u8,
+    /// `None` for an entry that is never used.
+    pub targets: Vec<Option<Target>>,
 }
 
 /// How often a transfer ran in the profile, and how often it was taken.
@@ -162,6 +164,8 @@ pub enum Fate {
     Reclaimed,
     /// Each entry keeps a stub, and the rest is given up.
     Stubbed,
+    /// It stays, and may still run, but a jump to the new code is written over its entries.
+    Redirected,
     /// It stays as it is.
     #[default]
     Kept,
@@ -203,6 +207,15 @@ impl Target {
     /// Where a call or a jump to an input address goes.
     pub fn of_transfer(program: &Program, address: u64) -> Target {
         program.entry_at(address).map_or(Target::Fixed(address), |entry| Target::Entry(entry.id))
+    }
+}
+
+impl TargetTable {
+    pub const ALIGNMENT: u64 = 8;
+
+    /// In the output, with the padding that keeps the next copy aligned.
+    pub fn size(&self) -> u64 {
+        (u64::from(self.entry_size) * self.targets.len() as u64).next_multiple_of(Self::ALIGNMENT)
     }
 }
 

@@ -37,7 +37,7 @@ pub(super) fn settle(program: &Program, graph: &Graph, body: &mut Body) {
     body.cold.home = homes.into_iter().max_by_key(|home| home.end - home.start);
 }
 
-fn stub(program: &Program, graph: &Graph, entry: &Entry, home: Range<u64>) -> Part {
+pub(super) fn stub(program: &Program, graph: &Graph, entry: &Entry, home: Range<u64>) -> Part {
     let mark = program.arch.landing_mark(program.image.bytes_from(entry.address));
     let scratch = Liveness::scratch_for_function(program, entry.address);
     let jump = Content::Transfer { transfer: Transfer::Jump, target: Target::Entry(entry.id), scratch };

@@ -9,7 +9,7 @@ mod steps;
 use foldhash::HashMap;
 
 use super::body::{Call, Position, TargetTable};
-use super::{Body, Content, Item, Label, Part, PartKind, Target, Weight, home};
+use super::{Body, Content, Item, Label, Part, PartKind, Target, Weight, home, redirect};
 use crate::arch::{CACHE_LINE, Flow, Register, Transfer};
 use crate::base::Reason;
 use crate::ir::{Arrangement, Block, BlockId, Destination, Edge, Exit, FrameState, Graph, Liveness, Origin};
@@ -51,7 +51,10 @@ pub fn lower(program: &Program, graph: Graph, arrangement: &Arrangement) -> Resu
     lowering.lower_part(false, &arrangement.hot)?;
     lowering.lower_part(true, &arrangement.cold)?;
     let mut body = lowering.finish();
-    home::settle(program, &graph, &mut body);
+    match program.knows_references() {
+        true => home::settle(program, &graph, &mut body),
+        false => redirect::entries(program, &graph, &mut body),
+    }
     body.start_sizes(program);
     if program.arch.facts().jumps_need_scratch() && may_fall_short(&body, program.arch.facts().jump_reach) {
         return Err(Reason::NoScratchRegister);
@@ -372,7 +375,13 @@ impl<'g> Lowering<'g> {
                 is_copied: table.is_copied,
                 base: self.pointer_target(table.base),
                 shift: table.shift,
-                targets: table.targets.iter().map(|target| target.map(|id| self.label(id))).collect(),
+                entry_size: if table.base == 0 { 8 } else { 4 },
+                targets: (table.targets.iter().enumerate())
+                    .map(|(index, case)| {
+                        let old = table.old_targets.get(index).map(|&address| Target::Fixed(address));
+                        case.map(|id| Target::Label(self.label(id))).or(old)
+                    })
+                    .collect(),
             })
             .collect();
         self.body.labels = graph.labels.iter().map(|&(address, id)| (address, self.label(id))).collect();

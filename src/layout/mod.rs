@@ -7,10 +7,11 @@ mod home;
 mod lower;
 mod map;
 mod reclaim;
+mod redirect;
 mod relax;
 mod startup;
 
-pub use body::{Body, Content, Fate, Item, Label, Part, PartKind, Target, Weight};
+pub use body::{Body, Content, Fate, Item, Label, Part, PartKind, Target, TargetTable, Weight};
 pub use encode::{Addresses, CounterAddresses, DataAddresses, relocate_all};
 pub use functions::{order_functions, shuffle_functions};
 pub use home::vacated;

@@ -127,7 +127,7 @@ impl Layout {
         for table in self.bodies.iter_mut().flat_map(|body| &mut body.tables).filter(|table| table.is_copied)
         {
             table.address = end;
-            end += 4 * table.targets.len() as u64;
+            end += table.size();
         }
     }
 

@@ -37,6 +37,7 @@ pub(super) fn build(mut draft: Draft, dispatches: &Dispatches) -> Result<Graph, 
         shift: table.shift,
         is_copied: table.is_copied,
         targets: table.targets.iter().map(|target| target.map(|address| builder.id(address))).collect(),
+        old_targets: table.old_targets.clone(),
         likely_len: table.likely_len,
     };
     let graph = Graph {
@@ -54,8 +55,10 @@ pub(super) fn build(mut draft: Draft, dispatches: &Dispatches) -> Result<Graph, 
         unwind: draft.unwind,
         code: draft.code,
     };
+    // Without relocations such a jump leads to old code, which is only worth it if most of the function is known.
+    let allowed = if draft.program.knows_references() { 0 } else { draft.function.size() / 2 };
     let jumps_indirectly = graph.code.insns.iter().any(|insn| insn.flow == Flow::IndirectJump);
-    if jumps_indirectly && has_unreachable_code(&graph) {
+    if jumps_indirectly && unreachable_size(&graph) > allowed {
         return Err(Reason::IndirectJump);
     }
     Ok(graph)
@@ -178,7 +181,7 @@ impl Builder<'_> {
 }
 
 /// Code that nothing is known to lead to would be the target of an indirect jump that was misjudged.
-fn has_unreachable_code(graph: &Graph) -> bool {
+fn unreachable_size(graph: &Graph) -> u64 {
     let mut is_reached = vec![false; graph.blocks.len()];
     let mut pending: Vec<BlockId> = graph.landings().collect();
     while let Some(id) = pending.pop() {
@@ -187,5 +190,10 @@ fn has_unreachable_code(graph: &Graph) -> bool {
         }
     }
     let does_something = |block: &Block| graph.insns(block).any(|insn| !insn.is_padding());
-    graph.blocks.iter().zip(is_reached).any(|(block, is_reached)| !is_reached && does_something(block))
+    let unreached = graph
+        .blocks
+        .iter()
+        .zip(is_reached)
+        .filter(|&(block, is_reached)| !is_reached && does_something(block));
+    unreached.map(|(block, _)| graph.size_of(block)).sum()
 }

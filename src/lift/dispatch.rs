@@ -6,12 +6,15 @@
 //! yields a target, since those tables are rewritten. Any other arithmetic on an inner address, and any
 //! relocated entry that no dispatch claims, leaves the function alone.
 
+mod copies;
 mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use foldhash::HashMap;
+
+pub(super) use copies::copy_tables;
 
 use super::Draft;
 use super::table::{Formula, RawTable};
@@ -49,18 +52,7 @@ pub(super) fn resolve(draft: &mut Draft) -> Result<Dispatches, Reason> {
 
     let effects = draft.program.arch.effects(draft.program.image, &draft.code.insns);
     let mut tables = HashMap::default();
-    let findings = loop {
-        let findings = Propagation::run(draft, &effects, &mut tables, Join::Hopeful);
-        let mut has_new_blocks = false;
-        for table in findings.additions.values().filter_map(|(formula, _)| tables[formula].as_ref()) {
-            for &target in table.targets[..table.likely_len].iter().flatten() {
-                has_new_blocks |= draft.lead(target) == Some(true);
-            }
-        }
-        if !has_new_blocks {
-            break findings;
-        }
-    };
+    let findings = propagate(draft, &effects, &mut tables);
     if findings.misuses_label {
         return Err(Reason::IndirectJump);
     }
@@ -70,6 +62,26 @@ pub(super) fn resolve(draft: &mut Draft) -> Result<Dispatches, Reason> {
         return Err(Reason::IndirectJump);
     }
     conclude(draft, &findings, &tables).ok_or(Reason::IndirectJump)
+}
+
+/// Goes on until the tables that it finds lead to no new blocks.
+fn propagate(
+    draft: &mut Draft,
+    effects: &[Effects],
+    tables: &mut HashMap<Formula, Option<RawTable>>,
+) -> Findings {
+    loop {
+        let findings = Propagation::run(draft, effects, tables, Join::Hopeful);
+        let mut has_new_blocks = false;
+        for table in findings.additions.values().filter_map(|(formula, _)| tables[formula].as_ref()) {
+            for &target in table.targets[..table.likely_len].iter().flatten() {
+                has_new_blocks |= draft.lead(target) == Some(true);
+            }
+        }
+        if !has_new_blocks {
+            return findings;
+        }
+    }
 }
 
 /// Whether the function takes an address in code from which it could compute a target with no relocation.

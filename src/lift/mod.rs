@@ -6,10 +6,11 @@ mod table;
 
 use std::collections::BTreeSet;
 
-use crate::arch::{Code, Flow, Usage};
+use crate::Options;
+use crate::arch::{Code, Flow, Insn, Usage};
 use crate::base::Reason;
 use crate::ir::Graph;
-use crate::program::{Function, FunctionId, Program};
+use crate::program::{Function, FunctionId, Program, Suspect};
 use crate::unwind::Unwind;
 
 /// A decoded function whose blocks are not final.
@@ -33,8 +34,27 @@ pub fn lift(program: &Program, id: FunctionId) -> Result<Graph, Reason> {
     draft.check_islands()?;
     draft.cover_with_unwind_rows()?;
     draft.find_leaders()?;
-    let dispatches = dispatch::resolve(&mut draft)?;
+    let dispatches = match program.knows_references() {
+        true => dispatch::resolve(&mut draft)?,
+        false => {
+            draft.check_suspects()?;
+            dispatch::copy_tables(&mut draft)?
+        }
+    };
     blocks::build(draft, &dispatches)
+}
+
+pub fn lift_unless_skipped(program: &Program, options: &Options, id: FunctionId) -> Result<Graph, Reason> {
+    if is_skipped(program, options, id) { Err(Reason::Skipped) } else { lift(program, id) }
+}
+
+fn is_skipped(program: &Program, options: &Options, id: FunctionId) -> bool {
+    let symbols =
+        || program.function(id).fragments.iter().flat_map(|range| program.function_symbols_in(range));
+    options.skip.iter().any(|pattern| {
+        pattern.is_match(&program.name(id))
+            || symbols().any(|symbol| pattern.is_match(program.image.symbols.name(symbol)))
+    })
 }
 
 impl<'p> Draft<'p> {
@@ -66,6 +86,16 @@ impl<'p> Draft<'p> {
             true => Err(Reason::InnerCall),
             false => Ok(()),
         }
+    }
+
+    /// A copy would be wrong for a program that knows an instruction or a return address in the old code.
+    fn check_suspects(&self) -> Result<(), Reason> {
+        let is_named = |suspect: &Suspect| {
+            self.code.index_of(suspect.address).is_some_and(|index| {
+                !suspect.is_likely_a_number || self.code.insns[..index].last().is_some_and(Insn::is_call)
+            })
+        };
+        if self.function.suspects.iter().any(is_named) { Err(Reason::InnerReference) } else { Ok(()) }
     }
 
     /// Tells each upper half of an address what its users in other fragments name.
@@ -152,7 +182,9 @@ impl<'p> Draft<'p> {
             .code
             .operands
             .iter()
-            .filter(|operand| operand.usage != Usage::Page)
+            .filter(|operand| {
+                operand.usage != Usage::Page && (operand.usage != Usage::Guess || operand.is_short)
+            })
             .map(|operand| operand.target)
             .collect();
         self.labels.extend(taken.into_iter().filter(|&target| self.is_inner(target)).collect::<Vec<_>>());

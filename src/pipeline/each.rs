@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use crate::Options;
 use crate::base::Reason;
 use crate::ir::Graph;
-use crate::lift::lift;
+use crate::lift::lift_unless_skipped;
 use crate::program::{FunctionId, Program};
 
 /// What `build` makes of each function that is wanted, and the functions that must stay where they are.
@@ -23,22 +23,5 @@ pub(super) fn function<T: Send>(
             Ok(built) => Either::Left(built),
             Err(reason) => Either::Right((id, reason)),
         }
-    })
-}
-
-pub(super) fn lift_unless_skipped(
-    program: &Program,
-    options: &Options,
-    id: FunctionId,
-) -> Result<Graph, Reason> {
-    if is_skipped(program, options, id) { Err(Reason::Skipped) } else { lift(program, id) }
-}
-
-fn is_skipped(program: &Program, options: &Options, id: FunctionId) -> bool {
-    let symbols =
-        || program.function(id).fragments.iter().flat_map(|range| program.function_symbols_in(range));
-    options.skip.iter().any(|pattern| {
-        pattern.is_match(&program.name(id))
-            || symbols().any(|symbol| pattern.is_match(program.image.symbols.name(symbol)))
     })
 }

@@ -8,6 +8,7 @@ use crate::base::stamp::Purpose;
 use crate::base::{Reason, Stopwatch};
 use crate::ir::Graph;
 use crate::layout::{self, Body};
+use crate::lift::lift_unless_skipped;
 use crate::passes::{Optimizer, Price, arrange};
 use crate::profile::{Binding, Loaded, Staleness};
 use crate::program::{FunctionId, Program};
@@ -33,7 +34,7 @@ pub fn optimize<'a>(
     let binding = clock.stage("match profile", || Binding::new(profiles.profile, profiles.names, program));
     let price = Price::for_profile(binding.weight());
     let load = |id| {
-        let mut graph = each::lift_unless_skipped(program, options, id).ok()?;
+        let mut graph = lift_unless_skipped(program, options, id).ok()?;
         let (entered, _) = binding.annotate(program, &mut graph);
         Some((graph, entered))
     };

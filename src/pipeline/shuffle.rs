@@ -5,6 +5,7 @@ use crate::base::Stopwatch;
 use crate::base::stamp::Purpose;
 use crate::ir::Graph;
 use crate::layout::{self, Body};
+use crate::lift::lift_unless_skipped;
 use crate::passes::{Optimizer, Price, arrange};
 use crate::program::Program;
 use crate::report::Account;
@@ -16,7 +17,7 @@ pub fn shuffle<'a>(
     seed: u64,
     clock: &mut Stopwatch,
 ) -> Result<Moves<'a>> {
-    let load = |id| Some((each::lift_unless_skipped(program, options, id).ok()?, 0));
+    let load = |id| Some((lift_unless_skipped(program, options, id).ok()?, 0));
     let optimizer = Optimizer::new(program, options, Price::FREE, &load);
     let build = |mut graph: Graph| {
         optimizer.before_layout(&mut graph);

@@ -41,6 +41,8 @@ pub(super) struct References {
     /// Addresses that are named in ways that cannot be updated.
     pub strays: Vec<u64>,
     pub pins: Vec<(u64, Reason)>,
+    /// Without relocations: the words of a file with fixed addresses that would point into code.
+    pub guessed_pointers: Vec<Pointer>,
     /// Where distances from an unknown base would lead, if each were from its own site.
     pub guessed_targets: Vec<u64>,
 }
@@ -109,6 +111,7 @@ impl References {
         }
         finder.add_dynamic()?;
         finder.add_unrelocated();
+        finder.add_guessed();
         finder.found.offsets.sort_by_key(|offset| offset.site);
         Ok(finder.found)
     }
@@ -258,6 +261,31 @@ impl Finder<'_> {
             _ => {}
         }
         Ok(())
+    }
+
+    fn add_guessed(&mut self) {
+        let image = self.program.image;
+        if self.program.knows_references() || image.is_position_independent() {
+            return;
+        }
+        let exact = std::mem::take(&mut self.found.pointers);
+        let is_data = |section: &&Section| {
+            section.kind == elf::SHT_PROGBITS
+                && !section.is_code()
+                && !section.name.starts_with(b".eh_frame")
+                && role(section) != Role::Ignored
+        };
+        for section in image.loaded_sections().filter(is_data) {
+            let start = section.address.next_multiple_of(8);
+            for (site, word) in (start..)
+                .step_by(8)
+                .zip(image.bytes_from(start).chunks_exact(8))
+                .take_while(|&(site, _)| site < section.range().end)
+            {
+                self.add_pointer(site, site, 8, integer(word, false));
+            }
+        }
+        self.found.guessed_pointers = std::mem::replace(&mut self.found.pointers, exact);
     }
 
     /// The words that the linker fills in itself.

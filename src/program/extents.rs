@@ -22,6 +22,8 @@ pub struct Fragment {
 
 pub(super) struct Extents {
     pub fragments: Vec<Fragment>,
+    /// Of the last code section.
+    pub end: u64,
     /// Those of the fragments.
     starts: Starts,
     /// What is neither a fragment nor padding: PLT entries, data, and code with no symbol.
@@ -79,6 +81,7 @@ impl Extents {
         let (fragments, starts, gaps) = Default::default();
         let mut extents = Extents {
             fragments,
+            end: 0,
             starts,
             gaps,
             symbols,
@@ -89,6 +92,7 @@ impl Extents {
         };
         for section in image.loaded_sections().filter(|section| section.is_code()) {
             extents.divide(section, arch, frames);
+            extents.end = section.range().end;
         }
         extents.starts = Starts::new(extents.fragments.iter().map(|fragment| fragment.range.start).collect());
         extents

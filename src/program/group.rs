@@ -1,5 +1,6 @@
 //! Joins fragments into functions, and decides what each reference to code means for them.
 
+mod guesses;
 mod returns;
 mod tables;
 mod unseen;
@@ -11,8 +12,8 @@ use rayon::prelude::*;
 
 use super::data::References;
 use super::extents::is_text;
-use super::{Entry, EntryId, Function, FunctionId, Offset, Program, Scan};
-use crate::arch::{Flaw, Flow, Insn, Operand, Usage};
+use super::{Entry, EntryId, Function, FunctionId, Offset, Pointer, Program, Scan, Suspect};
+use crate::arch::{Flaw, Flow, Insn, Op, Operand, Usage};
 use crate::base::Reason;
 
 /// What is known about an address that may be an entry.
@@ -34,6 +35,8 @@ struct Notes {
     labels: Vec<u64>,
     offsets: Vec<Offset>,
     markers: Vec<u64>,
+    guessed_targets: Vec<u64>,
+    suspects: Vec<Suspect>,
     pinned: Option<Reason>,
     /// Whether it resumes its caller past the return address, as split stacks' `__morestack` does.
     skips_in_caller: bool,
@@ -52,12 +55,13 @@ struct Grouper<'p> {
     guessed_targets: Vec<u64>,
 }
 
+/// Also returns [`Program::table_starts`].
 pub(super) fn functions(
     program: &Program,
     scans: &[Scan],
     gaps: &[Scan],
     data: &References,
-) -> Vec<Function> {
+) -> (Vec<Function>, Vec<(u64, u64)>) {
     let count = scans.len();
     let mut grouper = Grouper {
         program,
@@ -82,10 +86,16 @@ pub(super) fn functions(
     for (gap, scan) in program.extents.gaps.iter().zip(gaps) {
         grouper.add_gap(gap, scan);
     }
+    let mut table_starts = Vec::new();
+    if program.knows_references() {
+        grouper.add_pointers(&data.pointers);
+    } else {
+        table_starts = grouper.add_guesses(data);
+    }
     grouper.add_data(data);
     grouper.add_final_returns(&data.pointers);
     grouper.pin_bounded_code();
-    grouper.finish()
+    (grouper.finish(), table_starts)
 }
 
 impl Grouper<'_> {
@@ -279,6 +289,12 @@ impl Grouper<'_> {
     }
 
     fn add_operand(&mut self, source: Option<usize>, operand: &Operand, can_update: bool) {
+        if !can_update || !self.program.knows_references() {
+            self.pin_if_known_by_a_fault(operand.target);
+        }
+        if operand.usage == Usage::Guess {
+            return self.add_guessed_operand(source, operand);
+        }
         self.note_final_return(operand.target);
         let Some(target) = self.named_code(operand.target) else { return };
         let is_own = source.is_some_and(|source| self.are_joined(source, target));
@@ -286,6 +302,22 @@ impl Grouper<'_> {
             self.pin(target, Reason::DataInCode);
         } else if !is_own || self.uses(target, operand.target).is_some() {
             self.take_address(operand.target, can_update);
+        }
+    }
+
+    /// For an address that goes on naming the old code. A signal handler may know a small function that starts with a
+    /// memory access by the address of the fault, which in new code would be another.
+    fn pin_if_known_by_a_fault(&mut self, address: u64) {
+        const LARGEST: usize = 32;
+        let Some(index) = self.code_at(address).filter(|&index| self.range(index).start == address) else {
+            return;
+        };
+        let (arch, bytes) = (self.program.arch, self.program.image.bytes_in(self.range(index).clone()));
+        let (_, effects) = arch.describe(bytes, address);
+        let is_access = matches!(effects.op, Op::Store { .. }) || arch.traffic(bytes).reads.is_some();
+        let is_in_frame = !(effects.reads & arch.facts().call_registers).is_empty();
+        if is_access && !is_in_frame && bytes.len() <= LARGEST && self.scans[index].transfers.is_empty() {
+            self.pin(index, Reason::InnerReference);
         }
     }
 
@@ -316,6 +348,7 @@ impl Grouper<'_> {
 
     fn add_doubts(&mut self, scan: &Scan) {
         for &address in &scan.strays {
+            self.pin_if_known_by_a_fault(address);
             self.take_address(address, false);
         }
         for spot in &scan.blind_spots {
@@ -328,8 +361,8 @@ impl Grouper<'_> {
         }
     }
 
-    fn add_data(&mut self, data: &References) {
-        for pointer in &data.pointers {
+    fn add_pointers(&mut self, pointers: &[Pointer]) {
+        for pointer in pointers {
             let Some(index) = self.named_code(pointer.target) else { continue };
             let is_cold_start = self.notes[index].start.is_reached_within && self.is_named_cold(index);
             if pointer.may_be_label && (self.uses(index, pointer.target).is_none() || is_cold_start) {
@@ -340,6 +373,9 @@ impl Grouper<'_> {
                 self.take_address(pointer.target, true);
             }
         }
+    }
+
+    fn add_data(&mut self, data: &References) {
         for marker in &data.markers {
             if let Some(index) = self.code_at(marker.target) {
                 self.notes[index].markers.push(marker.target);
@@ -392,7 +428,7 @@ impl Grouper<'_> {
                     .map(|symbol| symbol.index),
                 is_address_taken: uses.is_address_taken,
                 is_address_known: uses.is_address_known,
-                keeps_address: uses.keeps_address,
+                keeps_address: uses.keeps_address || !self.program.knows_references(),
             };
             if Some(index) == main {
                 function.entries.insert(0, entry(&start));
@@ -404,6 +440,8 @@ impl Grouper<'_> {
             function.labels.extend(&notes.labels);
             function.offsets.extend(&notes.offsets);
             function.markers.extend(&notes.markers);
+            function.guessed_targets.extend(&notes.guessed_targets);
+            function.suspects.extend(&notes.suspects);
             function.pinned = function.pinned.or(notes.pinned);
             function.may_be_entered_unseen |= self.may_be_entered_unseen(index);
             if notes.start.is_address_taken && self.starts_with_label(index) {
@@ -413,6 +451,8 @@ impl Grouper<'_> {
         function.labels.sort_unstable();
         function.labels.dedup();
         function.markers.sort_unstable();
+        function.guessed_targets.sort_unstable();
+        function.guessed_targets.dedup();
         function.offsets.sort_by_key(|offset| offset.site);
         function
     }

@@ -3,13 +3,20 @@
 //! All code is decoded once here, because references within a section have no relocations. A fragment is one
 //! extent of code. Fragments that jump into each other's bodies form one function and share its fate, so a
 //! compiler's cold parts are found by their branches. Any other reference into a body pins the function.
+//!
+//! Without relocations no list of references is complete. Then the old code stays and no pointer changes, and what
+//! can be guessed serves only to keep clear of trouble.
 
+mod admit;
 mod data;
+mod debug_file;
 mod extents;
 mod group;
+mod halves;
 mod linkage;
 mod markers;
 mod peek;
+mod recover;
 mod scan;
 
 use std::borrow::Cow;
@@ -19,9 +26,12 @@ use std::sync::OnceLock;
 use foldhash::HashMap;
 use rayon::prelude::*;
 
+pub use admit::admit;
 pub use data::{Offset, Pointer};
+pub use debug_file::DebugFile;
 pub use extents::Fragment;
 pub use markers::Marker;
+pub use recover::{RecoveredSymbols, made_up_stem};
 pub use scan::Scan;
 
 use crate::arch::{Arch, Code, Flaw, Insn, Registers};
@@ -56,9 +66,20 @@ pub struct Function {
     pub offsets: Vec<Offset>,
     /// Instructions that a note names. They are kept even if they do nothing.
     pub markers: Vec<u64>,
+    /// Without relocations: the inner addresses that code or data seems to name, in order.
+    pub guessed_targets: Vec<u64>,
+    /// Those of them that lie in no jump table, and are harmless only if they are mere numbers.
+    pub suspects: Vec<Suspect>,
     pub pinned: Option<Reason>,
     /// Whether padding or a table with an unknown base may lead to it, so that it cannot do without its stubs.
     pub may_be_entered_unseen: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Suspect {
+    pub address: u64,
+    /// Whether it lies among constants, where such a number is nothing unusual.
+    pub is_likely_a_number: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -97,6 +118,9 @@ pub struct Program<'a> {
     pub section_references: HashMap<u64, usize>,
     /// The data addresses that code takes, in order.
     pub anchors: Vec<u64>,
+    /// Without relocations: those of them at which a jump table evidently starts, in order, each with a fragment that
+    /// uses it.
+    pub table_starts: Vec<(u64, u64)>,
     /// Functions after whose call some fragment ends, in order. Most of them never return.
     final_callees: Vec<u64>,
     /// By function; see [`linkage::needed`].
@@ -141,6 +165,7 @@ impl<'a> Program<'a> {
             markers: Vec::new(),
             section_references: HashMap::default(),
             anchors: Vec::new(),
+            table_starts: Vec::new(),
             final_callees: Vec::new(),
             needed_linkage: Vec::new(),
             inspects_caller: Vec::new(),
@@ -162,10 +187,15 @@ impl<'a> Program<'a> {
         );
         let (scans, gaps, data) = (scans?, gaps?, data?);
         if scans.iter().any(|scan| scan.flaw == Some(Flaw::MisplacedRelocations)) {
-            return Err(Error::Declined(
-                "the linker's relocations miss their instructions; link with lld and without --no-relax"
-                    .into(),
-            ));
+            let has_crel = image.sections.iter().any(|section| section.kind == object::elf::SHT_CREL);
+            let cause = if has_crel {
+                "as lld's do for CREL input"
+            } else {
+                "as old mold's do, and lld's under --no-relax"
+            };
+            return Err(Error::Declined(format!(
+                "the linker's relocations miss their instructions, {cause}"
+            )));
         }
         if gaps.iter().any(|gap| !gap.section_references.is_empty()) {
             return Err(scan::cannot_follow());
@@ -175,7 +205,7 @@ impl<'a> Program<'a> {
             scans.iter().flat_map(|scan| scan.section_references.iter().copied()).collect();
         program.final_callees = sorted(scans.iter().filter_map(|scan| scan.final_callee).collect());
         program.anchors = sorted(scans.iter().flat_map(|scan| scan.anchors.iter().copied()).collect());
-        program.functions = group::functions(&program, &scans, &gaps, &data);
+        (program.functions, program.table_starts) = group::functions(&program, &scans, &gaps, &data);
         for (id, function) in (0..).map(FunctionId).zip(&mut program.functions) {
             for entry in &mut function.entries {
                 (entry.id, entry.function) = (EntryId(program.entries.len() as u32), id);
@@ -190,7 +220,13 @@ impl<'a> Program<'a> {
         program.inspects_caller = program.entries.iter().map(|_| OnceLock::new()).collect();
         let program =
             Program { scans, gap_scans: gaps, pointers: data.pointers, markers: data.markers, ..program };
+        peek::refuse_checksums(&program)?;
         Ok(Program { needed_linkage: linkage::needed(&program), ..program })
+    }
+
+    /// Whether every reference to code is known, so that old code can be given up. Otherwise new code is a copy.
+    pub fn knows_references(&self) -> bool {
+        self.image.has_emitted_relocations()
     }
 
     /// By address.
@@ -292,9 +328,12 @@ impl<'a> Program<'a> {
 
     /// Appends the instructions of a fragment or a gap.
     pub fn decode(&self, range: &Range<u64>, code: &mut Code) {
-        let first = code.insns.len();
+        let (first, first_operand) = (code.insns.len(), code.operands.len());
         for part in self.code_in(range) {
             self.arch.decode(self.image, part, code);
+        }
+        if !self.knows_references() {
+            halves::guess(self, code, first_operand);
         }
         // A branch to the padding after a function goes on to whatever follows that.
         let padded_end = self.fragment_at(range.start).map_or(range.end, |fragment| fragment.padded_end);

@@ -72,13 +72,14 @@ impl Scan {
             if operand.anchor != 0 && !range.contains(&operand.anchor) {
                 scan.links.push(operand.anchor);
             }
-            let is_code = program.image.section_at(operand.target).is_some_and(|section| section.is_code());
+            let is_code = program.image.section_at(operand.target).is_some_and(|section| section.is_code())
+                || (!program.knows_references() && program.is_end_of_code(operand.target));
             match operand.usage {
                 Usage::Page => {}
                 _ if is_code || scan.section_references.iter().any(|&(insn, _)| insn == operand.insn) => {
                     scan.operands.push(*operand)
                 }
-                Usage::Whole | Usage::Low => scan.anchors.push(operand.target),
+                Usage::Whole | Usage::Low | Usage::Guess => scan.anchors.push(operand.target),
                 Usage::High | Usage::Access => {}
             }
         }
@@ -127,6 +128,15 @@ impl Scan {
         range: &Range<u64>,
         code: &Code,
     ) -> Result<()> {
+        // What a file without relocations names in a section that moves, it would no longer find.
+        let is_lost = |operand: &Operand| {
+            let section = program.image.section_at(operand.target);
+            matches!(operand.usage, Usage::Whole | Usage::Low | Usage::Access)
+                && section.is_some_and(|section| plan.moves(section.index))
+        };
+        if !program.knows_references() && code.flaw.is_none() && code.operands.iter().any(is_lost) {
+            return Err(cannot_follow());
+        }
         for relocation in program.image.relocations_in(range.clone()) {
             let Some(section) = moving_section(program, plan, &relocation) else { continue };
             let bounds = program.image.sections[section].range();

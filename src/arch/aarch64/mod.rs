@@ -15,7 +15,7 @@ use object::elf;
 
 use super::{
     Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand, Register,
-    Registers, Site, Traffic, Transfer, words,
+    Registers, Site, Traffic, Transfer, Usage, words,
 };
 use crate::elf::{Image, integer};
 
@@ -63,6 +63,7 @@ impl AArch64 {
             plain_call: Transfer::Call(Register(LR as u8)),
             plain_returns: const { &[&RET.to_le_bytes()] },
             call_registers: Registers::of(&[LR, SP]),
+            has_unwind_tables_by_default: true,
             dwarf_stack_pointer: gimli::AArch64::SP,
             dwarf_vendor: gimli::Vendor::AArch64,
             mapping_symbols: Some([b"$x", b"$d"]),
@@ -143,12 +144,20 @@ impl Arch for AArch64 {
     fn relocate(
         &self,
         insn: &[u8],
-        _operand: &Operand,
+        operand: &Operand,
         site: Site,
         _anchor: u64,
         target: u64,
     ) -> Option<Bytes> {
-        encode::relocate(word(&insn[insn.len() - 4..]), site, target)
+        match operand.usage {
+            Usage::Guess => encode::load_address(super::field(word(insn), 0, 5), site, target),
+            _ => encode::relocate(word(&insn[insn.len() - 4..]), site, target),
+        }
+    }
+
+    fn lower_half(&self, insn: &[u8]) -> Option<(Register, i64)> {
+        let (from, amount) = (super::field(word(insn), 5, 5), super::field(word(insn), 10, 12));
+        decode::is_add_immediate(word(insn)).then_some((Register(from as u8), amount.into()))
     }
 
     fn call_instead(&self, jump: &[u8]) -> Option<Bytes> {

@@ -2,7 +2,8 @@
 //!
 //! A `%pcrel_lo` relocation names the label of its `auipc`, and that is how the two are paired. Without
 //! relaxation an assembler resolves references within a section and leaves no relocation; such a pair counts
-//! only if the second instruction overwrites the first one's result, which rules out other users.
+//! only if the second instruction overwrites the first one's result, which rules out other users. In a file that
+//! has no relocations at all, any other `auipc` must yield its old value, which takes an `addi` as well.
 
 use std::ops::Range;
 
@@ -96,6 +97,10 @@ pub(super) fn decode(image: &Image, range: Range<u64>, code: &mut Code) {
 }
 
 fn give_up_on(image: &Image, auipc: u64, code: &mut Code) {
+    if !image.has_emitted_relocations() {
+        let operand = code.operands.iter_mut().rfind(|operand| operand.insn == auipc);
+        return operand.into_iter().for_each(|operand| operand.is_short = true);
+    }
     let middle = auipc.wrapping_add_signed(Word::read(image.bytes_from(auipc)).upper());
     code.blind_spots.push(middle.saturating_sub(0x800)..middle.saturating_add(0x800));
     code.flag(Flaw::Unsupported);

@@ -77,6 +77,7 @@ impl RiscV {
             plain_call: Transfer::Call(Register(RA as u8)),
             plain_returns: &[&[0x82, 0x80], &[0x67, 0x80, 0, 0]],
             call_registers: Registers::of(&[RA, SP]),
+            has_unwind_tables_by_default: false,
             dwarf_stack_pointer: gimli::RiscV::SP,
             dwarf_vendor: gimli::Vendor::Default,
             mapping_symbols: Some([b"$x", b"$d"]),
@@ -150,12 +151,22 @@ impl Arch for RiscV {
         &self,
         insn: &[u8],
         operand: &Operand,
-        _site: Site,
+        site: Site,
         anchor: u64,
         target: u64,
     ) -> Option<Bytes> {
+        if operand.is_short {
+            let to = Word::read(insn).rd();
+            return encode::relative_pair(to, Word::i_type(format::OP_IMM, 0, to, to, 0), site, target);
+        }
         let origin = if operand.anchor == 0 { 0 } else { anchor };
         encode::relocate(Word::read(insn), target.wrapping_sub(origin) as i64)
+    }
+
+    fn lower_half(&self, insn: &[u8]) -> Option<(Register, i64)> {
+        let word = Word::read(insn);
+        let is_addition = (word.opcode(), word.funct3()) == (format::OP_IMM, 0) && word.rd() != ZERO;
+        is_addition.then(|| (Register(word.rs1() as u8), word.get(format::I_IMMEDIATE)))
     }
 
     fn call_instead(&self, jump: &[u8]) -> Option<Bytes> {

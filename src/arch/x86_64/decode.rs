@@ -46,13 +46,16 @@ pub(super) fn decode(lengths: &Lengths, image: &Image, range: Range<u64>, code: 
     let mut decoder = decoder(bytes, range.start);
     let mut relocations = image.relocations_in(range.clone()).peekable();
     let mut instruction = Instruction::default();
+    let guesses = !image.has_emitted_relocations() && !image.is_position_independent();
     let mut follows_tls = false;
     let mut address = range.start;
     while address < range.end {
         let offset = (address - range.start) as usize;
         let next_site = relocations.peek().map_or(range.end, |relocation| relocation.site);
         // The table looks past a short instruction, so it is given what follows in the section.
-        let known = lengths.get(&ahead[offset..], address).filter(|insn| insn.end() <= next_site);
+        let known = lengths
+            .get(&ahead[offset..], address)
+            .filter(|insn| insn.end() <= next_site && !(guesses && insn.len >= 5 && !insn.is_direct()));
         if let Some(insn) = known {
             code.insns.push(insn);
             address = insn.end();
@@ -85,6 +88,10 @@ pub(super) fn decode(lengths: &Lengths, image: &Image, range: Range<u64>, code: 
             if instruction.memory_base() == Register::EIP {
                 code.flag(Flaw::Unsupported);
             }
+        }
+
+        if guesses && !insn.is_direct() {
+            guess_addresses(image, &decoder, &instruction, &insn, code);
         }
 
         while let Some(relocation) = relocations.next_if(|relocation| relocation.site < insn.end()) {
@@ -123,6 +130,29 @@ pub(super) fn decode(lengths: &Lengths, image: &Image, range: Range<u64>, code: 
                 _ => {}
             }
             code.flag(Flaw::Unsupported);
+        }
+    }
+}
+
+/// In a file with fixed addresses and no relocations, any constant that lies in the image may be an address.
+fn guess_addresses(
+    image: &Image,
+    decoder: &Decoder,
+    instruction: &Instruction,
+    insn: &Insn,
+    code: &mut Code,
+) {
+    let offsets = decoder.get_constant_offsets(instruction);
+    let displacement = (offsets.displacement_offset(), offsets.displacement_size());
+    let displacement = Some(displacement).filter(|_| !instruction.is_ip_rel_memory_operand());
+    let fields = displacement.into_iter().chain([(offsets.immediate_offset(), offsets.immediate_size())]);
+    for (start, size) in fields.filter(|&(_, size)| size >= 4) {
+        let target = image.integer_at(insn.address + start as u64, size as u8, false).unwrap_or(0);
+        if image.section_at(target).is_some() {
+            code.operands.push(Operand {
+                field: (start as u8, size as u8),
+                ..Operand::new(insn, Usage::Guess, 0, target)
+            });
         }
     }
 }

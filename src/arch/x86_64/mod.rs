@@ -60,6 +60,7 @@ static FACTS: Facts = Facts {
     plain_call: Transfer::Call(Register(0)),
     plain_returns: &[&[0xc3], &[0xf3, 0xc3]],
     call_registers: Registers::of(&[RSP]),
+    has_unwind_tables_by_default: true,
     dwarf_stack_pointer: gimli::X86_64::RSP,
     dwarf_vendor: gimli::Vendor::Default,
     mapping_symbols: None,

@@ -194,7 +194,7 @@ impl Lowering<'_> {
             .ok()
             .map(|index| graph.labels[index].1);
         label
-            .or_else(|| graph.block_at(address))
+            .or_else(|| graph.block_at(address).filter(|_| self.program.knows_references()))
             .map_or(Target::Fixed(address), |id| Target::Label(self.label(id)))
     }
 }

@@ -135,10 +135,12 @@ impl State {
                 event = Some(Event::Misuse);
             }
         };
+        let is_half = operand.is_some_and(|operand| operand.is_short);
+        let completed = named(Usage::Low).or(named(Usage::Guess).filter(|_| is_half));
         let result = match effects.op {
             Op::Constant { to } => Some((to, named(Usage::Whole).unwrap_or(Value::Computed))),
-            Op::Move { to, .. } | Op::AddImmediate { to, .. } if named(Usage::Low).is_some() => {
-                named(Usage::Low).map(|address| (to, address))
+            Op::Move { to, .. } | Op::AddImmediate { to, .. } if completed.is_some() => {
+                completed.map(|address| (to, address))
             }
             Op::Move { to, from, width } => Some((to, self.get(from).extend(width))),
             Op::AddImmediate { to, from } => {
@@ -240,7 +242,8 @@ fn add(draft: &Draft, left: Value, right: Value, shift: u8) -> (Value, usize) {
         _ => return (Value::Computed, 0),
     };
     // Tables that are relative to themselves also hold data, such as strings.
-    let is_jump_table = |table| base == table && is_relocated(draft, table);
+    let is_jump_table =
+        |table| base == table && (is_relocated(draft, table) || !draft.program.knows_references());
     match other {
         Value::Entry { table, width, load }
             if is_jump_table(table) || draft.code.index_of(base).is_some() =>

@@ -30,13 +30,7 @@ impl Grouper<'_> {
             let root = self.root(index);
             self.notes[root].dispatches = true;
         }
-        let mut anchors = Vec::new();
-        for (index, scan) in scans.iter().enumerate() {
-            if self.dispatches(index) {
-                anchors.extend(scan.anchors.iter().map(|&address| (address, index)));
-            }
-        }
-        anchors.sort_unstable();
+        let anchors = self.dispatch_anchors();
 
         let is_implicit = |offset: &Offset| offset.base == offset.site;
         let continues = |last: &Offset, next: &Offset| {
@@ -73,6 +67,18 @@ impl Grouper<'_> {
             }
             previous = owner.map(|owner| (end, owner));
         }
+    }
+
+    /// The data addresses that functions with an indirect jump take, in order, each with the fragment that does.
+    pub(super) fn dispatch_anchors(&mut self) -> Vec<(u64, usize)> {
+        let mut anchors = Vec::new();
+        for (index, scan) in self.scans.iter().enumerate() {
+            if self.dispatches(index) {
+                anchors.extend(scan.anchors.iter().map(|&address| (address, index)));
+            }
+        }
+        anchors.sort_unstable();
+        anchors
     }
 
     pub(super) fn dispatches(&mut self, index: usize) -> bool {
