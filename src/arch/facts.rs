@@ -37,6 +37,8 @@ pub struct Facts {
     pub has_unwind_tables_by_default: bool,
     /// The stack pointer's number in unwind tables.
     pub dwarf_stack_pointer: gimli::Register,
+    /// The DWARF numbers of the registers that a call leaves as they were.
+    pub dwarf_preserved: &'static [u16],
     pub dwarf_vendor: gimli::Vendor,
     /// The symbols that mark where code and data start within a code section, if the ABI has them.
     pub mapping_symbols: Option<[&'static [u8]; 2]>,

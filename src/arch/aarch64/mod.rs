@@ -65,6 +65,9 @@ impl AArch64 {
             call_registers: Registers::of(&[LR, SP]),
             has_unwind_tables_by_default: true,
             dwarf_stack_pointer: gimli::AArch64::SP,
+            dwarf_preserved: &[
+                19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 31, 72, 73, 74, 75, 76, 77, 78, 79,
+            ],
             dwarf_vendor: gimli::Vendor::AArch64,
             mapping_symbols: Some([b"$x", b"$d"]),
             entry_mark: if checks_jumps { const { &BTI_C.to_le_bytes() } } else { &[] },

@@ -79,6 +79,10 @@ impl RiscV {
             call_registers: Registers::of(&[RA, SP]),
             has_unwind_tables_by_default: false,
             dwarf_stack_pointer: gimli::RiscV::SP,
+            dwarf_preserved: &[
+                2, 8, 9, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 40, 41, 50, 51, 52, 53, 54, 55, 56, 57, 58,
+                59,
+            ],
             dwarf_vendor: gimli::Vendor::Default,
             mapping_symbols: Some([b"$x", b"$d"]),
             entry_mark: &[],

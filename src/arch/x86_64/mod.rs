@@ -62,6 +62,7 @@ static FACTS: Facts = Facts {
     call_registers: Registers::of(&[RSP]),
     has_unwind_tables_by_default: true,
     dwarf_stack_pointer: gimli::X86_64::RSP,
+    dwarf_preserved: &[3, 6, 7, 12, 13, 14, 15],
     dwarf_vendor: gimli::Vendor::Default,
     mapping_symbols: None,
     entry_mark: &[],

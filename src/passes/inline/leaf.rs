@@ -13,6 +13,8 @@ use crate::program::{FunctionId, Program};
 const LARGEST: u64 = 512;
 /// A leaf that runs more code than this spends little of its time on the call.
 const LARGEST_HOT_SIZE: u64 = 160;
+/// Likewise for one that loops through more bytes than this in an average call. A copy would only hide it from profilers.
+const LARGEST_RUN: f64 = 1024.0;
 
 pub struct Leaf {
     pub graph: Graph,
@@ -75,13 +77,10 @@ impl<'a> Leaves<'a> {
         let sizes = || blocks.iter().map(|&id| (graph[id].count, graph.size_of(&graph[id])));
         let size = sizes().map(|(_, size)| size).sum();
         let hot_size = sizes().filter(|&(count, _)| count > 0 || entered == 0).map(|(_, size)| size).sum();
-        (hot_size <= LARGEST_HOT_SIZE && !returns_at_once(program, function.address())).then_some(Leaf {
-            graph,
-            blocks,
-            entered,
-            size,
-            hot_size,
-        })
+        let run =
+            sizes().map(|(count, size)| count as f64 * size as f64).sum::<f64>() / entered.max(1) as f64;
+        (hot_size <= LARGEST_HOT_SIZE && run <= LARGEST_RUN && !returns_at_once(program, function.address()))
+            .then_some(Leaf { graph, blocks, entered, size, hot_size })
     }
 
     fn can_copy(&self, graph: &Graph, id: BlockId) -> bool {
