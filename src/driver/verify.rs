@@ -8,7 +8,7 @@ use super::{files, rewrite};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The file that was rewritten, linked with -Wl,-q
+    /// The file that was rewritten
     before: PathBuf,
 
     /// What `hotlink rewrite` made of it; it may be stripped

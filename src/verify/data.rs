@@ -2,19 +2,19 @@
 
 use std::ops::Range;
 
+use foldhash::HashMap;
 use object::read::elf::{RelrIterator, Sym};
 use object::{LittleEndian as LE, elf};
 use rayon::prelude::*;
 
-use super::image::{Image, Relocation, Section, Segment, little_endian};
+use super::both::Both;
+use super::claim::{Obligations, PointerPair};
 use super::isa::{self, Stored};
-use super::sweep::Survey;
-use super::{Both, Claim, Fault, Findings, Pointer, Subject};
+use super::mismatch::Mismatch;
+use super::read::{ElfFile, Relocation, Section, little_endian};
+use super::rewrite::Rewrite;
 
 pub const CHANGED: &str = "data has changed that is not a reference to moved code";
-
-/// These are written anew. The unwind tables are checked by what they mean.
-const REWRITTEN: [&[u8]; 3] = [b".eh_frame", b".eh_frame_hdr", b".note.gnu.build-id"];
 
 const ADDRESS_TAGS: [elf::DynamicTag; 12] = [
     elf::DT_INIT,
@@ -31,84 +31,29 @@ const ADDRESS_TAGS: [elf::DynamicTag; 12] = [
     elf::DT_RELR,
 ];
 
-pub fn relocated_sections(images: Both<&Image>) -> Vec<Both<Range<u64>>> {
-    let relocated = |old: &Section| {
-        let stays = images
-            .new
-            .section_at(old.range.start)
-            .is_some_and(|new| new.range == old.range && new.name == old.name);
-        let new = images.new.section_named(old.name).filter(|_| !stays && !old.is_code)?;
-        Some(Both { old: old.range.clone(), new: new.range.clone() })
-    };
-    images.old.sections.iter().filter_map(relocated).collect()
+/// What the data says about code.
+pub struct DataUses {
+    /// The pointers to code, by the address at which the running program finds them.
+    pub words: Vec<CodeWord>,
+    /// The relocations that are neither pointers nor in a jump table. What they store stays as it is.
+    pub distances: Vec<Relocation>,
+    /// The objects that have changed in another way, and so must be tables of distances between labels.
+    pub changed_objects: Vec<Range<u64>>,
 }
 
-/// What the start-up code and the probes name first: the counters, or else the start of the code on huge pages.
-pub fn runtime_data(images: Both<&Image>) -> Option<Range<u64>> {
-    const HUGE_PAGE: u64 = 2 << 20;
-    let is_added =
-        |load: &&Segment| load.kind == elf::PT_LOAD && images.old.load_at(load.range.start).is_none();
-    let added = || images.new.segments.iter().filter(is_added).filter(|load| load.range.start >= 0x1000);
-    let counters = added().find(|load| load.flags & elf::PF_W.0 != 0).map(|load| load.range.clone());
-    let huge =
-        added().find(|load| load.flags & elf::PF_X.0 != 0 && load.range.start.is_multiple_of(HUGE_PAGE));
-    counters.or(huge.map(|load| load.range.start..load.range.start + 1))
-}
-
-impl Subject<'_> {
-    fn follow(&self, address: u64) -> Both<u64> {
-        let section = self.relocated.iter().find(|section| section.old.contains(&address));
-        Both {
-            old: address,
-            new: section.map_or(address, |Both { old, new }| address - old.start + new.start),
-        }
-    }
-}
-
-/// Memory keeps its permissions, and the loader finds what it did.
-pub(super) fn check_segments(subject: &Subject) -> Result<(), Fault> {
-    let Both { old, new } = subject.images;
-    let kept = old.sections.iter().filter(|section| !REWRITTEN.contains(&section.name));
-    let ends = kept.flat_map(|section| [section.range.start, section.range.end - 1]);
-    let zeroed = old.segments.iter().filter(|segment| {
-        segment.kind == elf::PT_LOAD && segment.range.end - segment.range.start > segment.bytes.len() as u64
-    });
-    for at in ends.chain(zeroed.map(|segment| segment.range.end - 1)).map(|address| subject.follow(address)) {
-        let flags = |image: &Image, address| {
-            image.load_at(address).map(|load| (load.flags, image.memory(address).is_empty()))
-        };
-        if flags(new, at.new).is_none() || !at.differ() && flags(old, at.old) != flags(new, at.new) {
-            return Err(Fault::at(at, "the memory is not mapped as it was"));
-        }
-    }
-    const STABLE: [elf::ProgramType; 6] = [
-        elf::PT_DYNAMIC,
-        elf::PT_INTERP,
-        elf::PT_TLS,
-        elf::PT_GNU_RELRO,
-        elf::PT_GNU_STACK,
-        elf::PT_GNU_PROPERTY,
-    ];
-    for segment in old.segments.iter().filter(|segment| STABLE.contains(&segment.kind)) {
-        let at = if segment.bytes.is_empty() {
-            Both::same(segment.range.start)
-        } else {
-            subject.follow(segment.range.start)
-        };
-        let traits =
-            |segment: &Segment| (segment.kind, segment.flags, segment.range.end - segment.range.start);
-        if !new.segments.iter().any(|other| other.range.start == at.new && traits(other) == traits(segment)) {
-            return Err(Fault::at(at, "a program header has changed"));
-        }
-    }
-    Ok(())
+pub struct CodeWord {
+    pub address: u64,
+    pub size: u8,
+    pub value: Both<u64>,
 }
 
 /// The bytes of the old image that may change.
 #[derive(Default)]
-struct Fields {
+struct MutableWords {
     /// The address and size of each word that holds an address.
     pointers: Vec<(u64, u8)>,
+    /// By the address of a dynamic relocation's addend, the word that the loader makes of it.
+    addends: HashMap<u64, u64>,
     /// Those that the loader finds its tables through.
     tables: Vec<u64>,
     /// What no behaviour depends on: symbols' sizes and section numbers.
@@ -117,87 +62,86 @@ struct Fields {
     overwritten: Vec<Range<u64>>,
 }
 
-/// `explained` holds the jump tables that are checked elsewhere. Returns the objects that have changed in
-/// another way, and so must be tables of distances between labels.
-pub(super) fn check(
-    subject: &Subject,
-    survey: &Survey,
+/// `explained` holds the jump tables that are checked elsewhere.
+pub fn check(
+    rewrite: &Rewrite,
     mut explained: Vec<Range<u64>>,
-    found: &mut Findings,
-) -> Result<Vec<Range<u64>>, Fault> {
-    let Both { old, new } = subject.images;
-    let data = old.sections.iter().filter(|section| !section.is_code && !REWRITTEN.contains(&section.name));
+    found: &mut Obligations,
+) -> Result<DataUses, Mismatch> {
+    let Both { old, new } = rewrite.images;
+    let data = old.sections.iter().filter(|section| !section.is_code && !section.is_written_anew());
     let ranges: Vec<_> =
-        data.map(|section| section.range.clone()).chain(subject.units.islands.iter().cloned()).collect();
-    let mut fields = Fields::default();
+        data.map(|section| section.range.clone()).chain(rewrite.tiles.islands.iter().cloned()).collect();
+    let mut fields = MutableWords::default();
     ranges.iter().for_each(|range| fields.add_relocated(old, range.clone()));
     old.sections.iter().for_each(|section| fields.add_loader_table(old, section));
     fields.pointers.par_sort_unstable();
     fields.pointers.dedup();
 
+    let mut words = Vec::new();
     for &(address, size) in &fields.pointers {
-        let site = subject.follow(address);
+        let site = rewrite.follow(address);
         let (Some(before), Some(after)) = (old.unsigned(site.old, size), new.unsigned(site.new, size)) else {
             continue;
         };
         let value = Both { old: before, new: after };
-        if fields.tables.contains(&address) && !old.is_code(before) && value != subject.follow(before) {
-            return Err(Fault::at(site, "the loader is not pointed at its table"));
+        if fields.tables.contains(&address) && !old.is_code(before) && value != rewrite.follow(before) {
+            return Err(Mismatch::at(site, "the loader is not pointed at its table"));
         }
-        subject.check_pointer(Pointer { value, site }, found)?;
+        rewrite.check_pointer(PointerPair { value, site }, found)?;
+        let address = fields.addends.get(&address).copied().unwrap_or(address);
+        words.extend(old.is_code(before).then_some(CodeWord { address, size, value }));
     }
-    let entry = subject.images.map(Image::entry_point);
+    if rewrite.keeps_old_code && !old.is_position_independent() {
+        words.extend(unrelocated_words(old));
+    }
+    words.par_sort_unstable_by_key(|word| word.address);
+    words.dedup_by_key(|word| word.address);
+    let entry = rewrite.images.map(ElfFile::entry_point);
     if entry.old != 0 || entry.differ() {
-        subject.check_pointer(Pointer { value: entry, site: entry }, found)?;
+        rewrite.check_pointer(PointerPair { value: entry, site: entry }, found)?;
     }
 
     explained
         .extend(fields.pointers.iter().map(|&(address, size)| address..address.saturating_add(size.into())));
     explained.extend(fields.free);
-    explained.extend(fields.overwritten.into_iter().filter(|_| subject.runtime_data.is_some()));
+    explained.extend(fields.overwritten.into_iter().filter(|_| rewrite.runtime_data.is_some()));
     explained.par_sort_unstable_by_key(|range| range.start);
-    ranges.iter().for_each(|range| claim_lost_entries(subject, survey, range.clone(), &explained, found));
-    let objects = ranges.into_par_iter().map(|range| changed_objects(subject, range, &explained));
-    Ok(Fault::first(objects.collect())?.concat())
+    let objects = ranges.par_iter().map(|range| changed_objects(rewrite, range.clone(), &explained));
+    let changed_objects = Mismatch::first(objects.collect())?.concat();
+
+    let is_distance = |relocation: &&Relocation| {
+        let field = explained[..explained.partition_point(|field| field.start <= relocation.site)].last();
+        !matches!(isa::stored_by(old.machine(), relocation.kind), Stored::Pointer(_))
+            && field.is_none_or(|field| !field.contains(&relocation.site))
+    };
+    let distances =
+        ranges.into_iter().flat_map(|range| old.relocations_in(range)).filter(is_distance).copied();
+    Ok(DataUses { words, distances: distances.collect(), changed_objects })
 }
 
-/// A reference that is neither a pointer nor in a jump table stays as it is, so its entry must too.
-fn claim_lost_entries(
-    subject: &Subject,
-    survey: &Survey,
-    range: Range<u64>,
-    explained: &[Range<u64>],
-    found: &mut Findings,
-) {
-    const TABLE_SIZE: u64 = 64 << 10;
-    let is_explained = |site| {
-        explained[..explained.partition_point(|field| field.start <= site)]
-            .last()
-            .is_some_and(|field| field.contains(&site))
+/// With no relocations and no load address to add, any aligned word may be a pointer.
+fn unrelocated_words<'i>(image: &'i ElfFile) -> impl Iterator<Item = CodeWord> + 'i {
+    let is_data = |section: &&Section| {
+        section.kind == elf::SHT_PROGBITS && !section.is_code && !section.is_written_anew()
     };
-    let image = subject.images.old;
-    let is_pointer = |kind| matches!(isa::stored_by(image.machine(), kind), Stored::Pointer(_));
-    for &Relocation { site, target, kind, names_code, names_function } in image.relocations_in(range) {
-        if is_pointer(kind) || is_explained(site) {
-            continue;
-        }
-        // With no function's name to go by, it may be a distance from the nearest address that code takes.
-        let base =
-            survey.taken_up_to(site).filter(|base| names_code && !names_function && site - base < TABLE_SIZE);
-        let targets = base.map(|base| target.wrapping_sub(site - base)).into_iter().chain([target]);
-        let lost = targets.filter(|&target| subject.is_lost_entry(target)).map(Both::same);
-        found.claims.extend(lost.map(|at| Claim { at, is_indirect: true, from: Both::same(site) }));
-    }
+    let sections = image.sections.iter().filter(is_data);
+    let addresses =
+        sections.flat_map(|section| (section.range.start.next_multiple_of(8)..section.range.end).step_by(8));
+    addresses.filter_map(|address| {
+        let value = image.unsigned(address, 8).filter(|&value| image.is_code(value))?;
+        Some(CodeWord { address, size: 8, value: Both::same(value) })
+    })
 }
 
 fn changed_objects(
-    subject: &Subject,
+    rewrite: &Rewrite,
     range: Range<u64>,
     explained: &[Range<u64>],
-) -> Result<Vec<Range<u64>>, Fault> {
-    let start = subject.follow(range.start);
+) -> Result<Vec<Range<u64>>, Mismatch> {
+    let start = rewrite.follow(range.start);
     let (old, new) =
-        (subject.images.old.bytes(&range).unwrap_or_default(), subject.images.new.memory(start.new));
+        (rewrite.images.old.bytes(&range).unwrap_or_default(), rewrite.images.new.memory(start.new));
     let mut explained = &explained[explained.partition_point(|field| field.end <= range.start)..];
     let mut objects: Vec<Range<u64>> = Vec::new();
     if new.starts_with(old) {
@@ -209,16 +153,16 @@ fn changed_objects(
         if explained.first().into_iter().chain(objects.last()).any(|field| field.contains(&address)) {
             continue;
         }
-        let known = &subject.units.objects;
+        let known = &rewrite.tiles.objects;
         let earlier = known[..known.partition_point(|object| object.start <= address)].iter().rev();
         let object = earlier.take(8).find(|object| object.contains(&address));
-        objects.push(object.ok_or(Fault::at(subject.follow(address), CHANGED))?.clone());
+        objects.push(object.ok_or(Mismatch::at(rewrite.follow(address), CHANGED))?.clone());
     }
     Ok(objects)
 }
 
-impl Fields {
-    fn add_relocated(&mut self, image: &Image, range: Range<u64>) {
+impl MutableWords {
+    fn add_relocated(&mut self, image: &ElfFile, range: Range<u64>) {
         for relocation in image.relocations_in(range).iter().filter(|relocation| relocation.names_code) {
             if let Stored::Pointer(size) = isa::stored_by(image.machine(), relocation.kind)
                 && image.unsigned(relocation.site, size) == Some(relocation.target)
@@ -228,7 +172,7 @@ impl Fields {
         }
     }
 
-    fn add_loader_table(&mut self, image: &Image, section: &Section) {
+    fn add_loader_table(&mut self, image: &ElfFile, section: &Section) {
         let records =
             |size: usize| (section.range.start..).step_by(size).zip(section.bytes.chunks_exact(size));
         match section.kind {
@@ -238,6 +182,7 @@ impl Fields {
                     let kind = elf::RelocationType(little_endian(&record[8..12]) as u32);
                     if isa::stored_by(image.machine(), kind) == Stored::Addend {
                         self.pointers.push((address + 16, 8));
+                        self.addends.insert(address + 16, site);
                         match image.unsigned(site, 8) == Some(addend) {
                             true => self.pointers.push((site, 8)),
                             false => self.overwritten.push(site..site.saturating_add(8)),
@@ -262,6 +207,12 @@ impl Fields {
                     self.free.extend(
                         Some(address + 16..address + 24).filter(|_| image.is_code(symbol.st_value(LE))),
                     );
+                    // The end of the code, which `etext` names, comes down with the unused part of the room.
+                    let ends_room = image.room.as_ref().is_some_and(|room| room.end == symbol.st_value(LE));
+                    if ends_room && symbol.st_size(LE) == 0 {
+                        self.free.push(address + 8..address + 16);
+                        continue;
+                    }
                     self.pointers.extend(Some((address + 8, 8)).filter(|_| symbol.st_type() != elf::STT_TLS));
                 }
             }
@@ -279,5 +230,12 @@ impl Fields {
             }
             _ => {}
         }
+    }
+}
+
+impl DataUses {
+    pub fn words_in(&self, range: Range<u64>) -> &[CodeWord] {
+        let position = |address| self.words.partition_point(|word| word.address < address);
+        &self.words[position(range.start)..position(range.end)]
     }
 }

@@ -1,46 +1,128 @@
 //! Whether the old code needs the value of a register that the new code overwrites.
+//!
+//! No calling convention can answer that. A compiler that sees both sides of a call keeps values in any register
+//! that the callee leaves alone, and an outlined function may be entered with all registers live. So the search
+//! follows every path until the register is overwritten: into calls, back out of them, and from a function's own
+//! return to each of its callers.
+
+use std::collections::VecDeque;
 
 use foldhash::HashSet;
 
-use super::image::Image;
-use super::isa::{Decoder, Flow, Registers};
+use super::callers::Callers;
+use super::isa::{Flow, Insn, InsnDecoder, Registers, each_register};
+use super::rewrite::Rewrite;
+
+/// How many instructions one search reads, and how many more for each direct caller of its function.
+const BUDGET: usize = 2048;
+const BUDGET_FOR_CALLER: usize = 64;
 
 /// Later ones are graver.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Liveness {
+pub enum Need {
     /// Every path overwrites it first.
     Dead,
-    /// Some path meets an instruction that capstone does not know.
+    /// Some path is too long, or meets an instruction that capstone does not know.
     Unknown,
-    /// No path is seen to read it, but some cannot be followed to the end.
-    Unread,
+    /// No path is seen to read it, but some lead where no search can follow.
+    Escapes,
     Read,
 }
 
-/// The gravest answer for any of `registers`.
-pub fn at(decoder: &mut dyn Decoder, image: &Image, start: u64, registers: Registers) -> Liveness {
-    let each = (0..Registers::BITS).map(|number| registers & 1 << number).filter(|&register| register != 0);
-    each.map(|register| search(decoder, image, start, register)).max().unwrap_or(Liveness::Dead)
+/// Where the code on a path returns to.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Caller {
+    /// To any caller of a group of tiles.
+    AnyOf(usize),
+    /// To the end of a call that the path has made. `outer` is the index of its own caller.
+    Known { end: u64, link: Registers, outer: usize },
 }
 
-fn search(decoder: &mut dyn Decoder, image: &Image, start: u64, register: Registers) -> Liveness {
-    const BUDGET: usize = 1024;
-    let (mut worst, mut seen, mut pending) = (Liveness::Dead, HashSet::default(), vec![start]);
-    while let Some(address) = pending.pop() {
-        if !seen.insert(address) {
-            continue;
+struct Exploration<'e> {
+    rewrite: &'e Rewrite<'e>,
+    all_callers: &'e Callers<'e>,
+    /// Each path has an index into this.
+    callers: Vec<Caller>,
+    /// The nearest instructions come first.
+    pending: VecDeque<(u64, usize)>,
+    seen: HashSet<(u64, Caller)>,
+    /// The groups whose callers have been added, each with the register that it returned through.
+    left: HashSet<(usize, Registers)>,
+    budget: usize,
+    need: Need,
+}
+
+/// The gravest answer for any of `registers`.
+pub fn at(
+    rewrite: &Rewrite,
+    all_callers: &Callers,
+    decoder: &mut dyn InsnDecoder,
+    start: u64,
+    registers: Registers,
+) -> Need {
+    let search = |register| {
+        let (callers, pending) = (vec![Caller::AnyOf(all_callers.group_at(start))], [(start, 0)].into());
+        let (seen, left) = Default::default();
+        Exploration { rewrite, all_callers, callers, pending, seen, left, budget: BUDGET, need: Need::Dead }
+            .run(decoder, register)
+    };
+    each_register(registers).map(search).max().unwrap_or(Need::Dead)
+}
+
+impl Exploration<'_> {
+    fn run(mut self, decoder: &mut dyn InsnDecoder, register: Registers) -> Need {
+        while let Some((address, caller)) = self.pending.pop_front() {
+            if !self.seen.insert((address, self.callers[caller])) {
+                continue;
+            }
+            let insn = decoder.decode(self.rewrite.images.old, address);
+            match insn.flow {
+                _ if insn.reads & register != 0 => return Need::Read,
+                _ if (insn.writes | insn.scratch) & register != 0 => {}
+                _ if self.seen.len() > self.budget => return self.need.max(Need::Unknown),
+                Flow::Next | Flow::Nop | Flow::Mark | Flow::Probe => {
+                    self.pending.push_back((insn.end(), caller))
+                }
+                Flow::Jump => self.pending.push_back((insn.target, caller)),
+                Flow::Branch => self.pending.extend([(insn.target, caller), (insn.end(), caller)]),
+                Flow::Call => {
+                    self.go(insn.target, Caller::Known { end: insn.end(), link: insn.writes, outer: caller })
+                }
+                Flow::Return | Flow::IndirectJump => self.leave(&insn, caller),
+                Flow::Unknown => self.need = self.need.max(Need::Unknown),
+                Flow::Trap | Flow::IndirectCall => self.need = Need::Escapes,
+            }
         }
-        let insn = decoder.decode(image, address);
-        match insn.flow {
-            _ if insn.reads & register != 0 => return Liveness::Read,
-            _ if (insn.writes | insn.scratch) & register != 0 => {}
-            _ if seen.len() > BUDGET => return worst.max(Liveness::Unread),
-            Flow::Next | Flow::Nop | Flow::Mark | Flow::Probe => pending.push(insn.end()),
-            Flow::Jump | Flow::Call => pending.push(insn.target),
-            Flow::Branch => pending.extend([insn.target, insn.end()]),
-            Flow::Unknown => worst = worst.max(Liveness::Unknown),
-            Flow::Trap | Flow::IndirectCall | Flow::IndirectJump | Flow::Return => worst = Liveness::Unread,
+        self.need
+    }
+
+    fn go(&mut self, address: u64, caller: Caller) {
+        self.pending.push_back((address, self.callers.len()));
+        self.callers.push(caller);
+    }
+
+    /// An indirect jump is a return if it goes through the link register of a call.
+    fn leave(&mut self, exit: &Insn, caller: usize) {
+        let undoes = |link: Registers| exit.flow == Flow::Return || exit.reads == link;
+        // A call that ends its function does not come back.
+        let tiles = &self.rewrite.tiles;
+        match self.callers[caller] {
+            Caller::Known { end, link, outer } if undoes(link) => {
+                self.pending.extend((!tiles.ends_at(end)).then_some((end, outer)));
+            }
+            Caller::Known { .. } => self.need = Need::Escapes,
+            Caller::AnyOf(group) if self.left.insert((group, exit.reads)) => {
+                let mut incoming = self.all_callers.of(group);
+                incoming.calls.retain(|call| undoes(call.link));
+                if incoming.is_open || incoming.calls.is_empty() {
+                    self.need = Need::Escapes;
+                }
+                self.budget += if caller == 0 { BUDGET_FOR_CALLER * incoming.calls.len() } else { 0 };
+                for call in incoming.calls.iter().filter(|call| !tiles.ends_at(call.end)).take(self.budget) {
+                    self.go(call.end, Caller::AnyOf(self.all_callers.group_at(call.end)));
+                }
+            }
+            Caller::AnyOf(_) => {}
         }
     }
-    worst
 }

@@ -1,17 +1,64 @@
-//! Jump tables that hold distances from their own start, as position-independent code has them.
-//!
-//! Each entry has a relocation, but one that does not say where the table starts. That is an address which
-//! some function takes, and from which the first entry leads back into that function.
+//! Jump tables whose entries are whole words: addresses, or distances from the table's own start.
 
 use std::ops::Range;
 
+use super::both::Both;
+use super::claim::{Claim, Obligations};
 use super::isa::{self, Stored};
-use super::sweep::Survey;
-use super::{Both, Claim, Findings, Subject};
+use super::read::ElfFile;
+use super::rewrite::Rewrite;
+use super::survey::Survey;
 
-/// Raises a claim for each entry, and returns the tables' extents.
-pub(super) fn check_relative(subject: &Subject, survey: &Survey, found: &mut Findings) -> Vec<Range<u64>> {
-    let Both { old: before, new: after } = subject.images;
+#[derive(Clone, Copy, PartialEq)]
+pub enum EntryFormat {
+    Distance,
+    Address { size: u8 },
+}
+
+impl EntryFormat {
+    /// Where two of them fit a table equally well, the later one is right.
+    pub const ALL: [EntryFormat; 3] =
+        [EntryFormat::Address { size: 4 }, EntryFormat::Address { size: 8 }, EntryFormat::Distance];
+
+    pub fn size(self) -> u64 {
+        match self {
+            EntryFormat::Distance => 4,
+            EntryFormat::Address { size } => size.into(),
+        }
+    }
+
+    pub fn target(self, image: &ElfFile, table: u64, index: u64) -> Option<u64> {
+        let site = table + index * self.size();
+        match self {
+            EntryFormat::Distance => Some(table.wrapping_add(image.signed(site, 4)?)),
+            EntryFormat::Address { size } => image.unsigned(site, size),
+        }
+    }
+
+    /// Where an old table leads, for as long as it leads to code and nothing else starts.
+    pub fn targets(self, rewrite: &Rewrite, survey: &Survey, table: u64) -> impl Iterator<Item = u64> {
+        let image = rewrite.images.old;
+        let count = (survey.end_of_object(rewrite, table) - table) / self.size();
+        (0..count)
+            .map_while(move |index| self.target(image, table, index).filter(|&target| image.is_code(target)))
+    }
+
+    /// Without relocations, the format is the one under which most entries lead into the function.
+    pub fn guess(rewrite: &Rewrite, survey: &Survey, table: u64, group: usize) -> Option<EntryFormat> {
+        let own = |format: &EntryFormat| {
+            let targets = format.targets(rewrite, survey, table);
+            targets.filter(|&target| survey.group_at(rewrite, target) == group).count()
+        };
+        Self::ALL.into_iter().max_by_key(own).filter(|format| own(format) > 0)
+    }
+}
+
+/// Raises a claim for each entry of the tables of distances, and returns their extents.
+///
+/// Each entry has a relocation, but one that does not say where the table starts. That is an address which some
+/// function takes, and from which the first entry leads back into that function.
+pub fn check_relative(rewrite: &Rewrite, survey: &Survey, found: &mut Obligations) -> Vec<Range<u64>> {
+    let Both { old: before, new: after } = rewrite.images;
     let is_entry = |table: u64, site: u64| {
         // A relocation names either the target, or the target as seen from the entry.
         let targets = [table, site].map(|base| base.wrapping_add(before.signed(site, 4).unwrap_or(0)));
@@ -24,15 +71,15 @@ pub(super) fn check_relative(subject: &Subject, survey: &Survey, found: &mut Fin
     let is_start = |&&(table, taker): &&(u64, usize)| {
         let target = table.wrapping_add(before.signed(table, 4).unwrap_or(0));
         // A case that cannot happen may lead to the very end.
-        let is_own = |address| survey.group_at(subject, address) == survey.group_of(taker);
+        let is_own = |address| survey.group_at(rewrite, address) == survey.group_of(taker);
         let is_cold = || {
-            subject
-                .units
+            rewrite
+                .tiles
                 .function_before(target)
-                .is_some_and(|symbol| subject.units.is_cold_fragment(symbol.range.start))
+                .is_some_and(|symbol| !rewrite.tiles.is_function(symbol.range.start))
         };
         (is_own(target.wrapping_sub(1))
-            || before.is_code(target) && !subject.is_function(target) && (is_own(target) || is_cold()))
+            || before.is_code(target) && !rewrite.tiles.is_function(target) && (is_own(target) || is_cold()))
             && is_entry(table, table)
     };
     let mut starts: Vec<u64> = survey.taken.iter().filter(is_start).map(|&(table, _)| table).collect();
@@ -46,10 +93,10 @@ pub(super) fn check_relative(subject: &Subject, survey: &Survey, found: &mut Fin
             let at = Both { old: before, new: after }
                 .map(|image| table.wrapping_add(image.signed(site, 4).unwrap_or(0)));
             let is_at_end =
-                || subject.units.at(at.old.wrapping_sub(1)).is_some_and(|unit| unit.range.end == at.old);
+                || rewrite.tiles.at(at.old.wrapping_sub(1)).is_some_and(|tile| tile.range.end == at.old);
             if at.differ() || !is_at_end() {
                 found.summary.references += usize::from(at.differ());
-                found.claims.push(Claim { at, is_indirect: true, from: Both::same(site) });
+                found.claims.push(Claim::indirect(at, Both::same(site)));
             }
             end = site + 4;
         }

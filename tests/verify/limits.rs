@@ -79,7 +79,7 @@ fn refusals() -> Result<()> {
         ("rewrite dynamic -o unused --shuffle=1", "is for the loader"),
         ("rewrite dynsym -o unused --shuffle=1", "is for the loader"),
         ("verify input text", "the output is malformed"),
-        ("verify output input", "-Wl,-q"),
+        ("verify output input", "verification failed"),
     ] {
         let message = capped(&folder, words).fail()?;
         ensure!(message.contains(cause), "{words}: {message}");

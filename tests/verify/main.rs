@@ -8,3 +8,4 @@ mod mutations;
 mod stepping;
 #[path = "../support/mod.rs"]
 mod support;
+mod twins;

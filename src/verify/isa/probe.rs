@@ -5,43 +5,34 @@
 
 use std::ops::Range;
 
-use super::text::Text;
-use super::{Decoder, Flow, Insn, Registers, Usage};
-use crate::verify::image::Image;
-
-/// What an ISA's probes look like.
-pub struct Forms {
-    /// The mnemonics of each way to add one to a word.
-    pub counters: &'static [&'static [&'static str]],
-    pub stack_pointer: Registers,
-    /// How many bytes below the stack pointer a program may use.
-    pub red_zone: u64,
-    /// The flags, where they count as a register, and the instruction that brings them back.
-    pub flags: (Registers, &'static str),
-    /// The registers that a linker's thunk loads its target into.
-    pub thunk_registers: Registers,
-    pub stack_step: fn(&Text) -> Option<StackStep>,
-}
+use super::decoder::{InsnDecoder, ProbeForms};
+use super::insn::{Flow, Insn, Move, Registers, Usage};
+use crate::verify::read::ElfFile;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum StackStep {
+enum StackStep {
     Adjust(u64),
     Save(Registers, u64),
     Restore(Registers, u64),
 }
 
-struct Reader<'r> {
-    decoder: &'r mut dyn Decoder,
-    image: &'r Image<'r>,
+struct ProbeReader<'r> {
+    decoder: &'r mut dyn InsnDecoder,
+    image: &'r ElfFile<'r>,
     counters: &'r Range<u64>,
     next: u64,
 }
 
 /// The probe that starts with `first`, if one does.
-pub fn at(decoder: &mut dyn Decoder, image: &Image, counters: &Range<u64>, first: &Insn) -> Option<Insn> {
-    let forms = decoder.probes();
-    let mut reader = Reader { decoder, image, counters, next: first.address };
-    let scratch = if first.writes == forms.stack_pointer && first.len >= 4 {
+pub fn at(
+    decoder: &mut dyn InsnDecoder,
+    image: &ElfFile,
+    counters: &Range<u64>,
+    first: &Insn,
+) -> Option<Insn> {
+    let (forms, stack_pointer) = (decoder.probes(), decoder.stack_pointer());
+    let mut reader = ProbeReader { decoder, image, counters, next: first.address };
+    let scratch = if first.writes == stack_pointer && first.len >= 4 {
         reader.framed(forms)
     } else {
         reader.counter(forms, first)
@@ -52,8 +43,8 @@ pub fn at(decoder: &mut dyn Decoder, image: &Image, counters: &Range<u64>, first
 
 /// The linker's thunk that starts with `first`, as one jump, although probes lie between its instructions.
 pub fn thunk_at(
-    decoder: &mut dyn Decoder,
-    image: &Image,
+    decoder: &mut dyn InsnDecoder,
+    image: &ElfFile,
     counters: &Range<u64>,
     first: &Insn,
 ) -> Option<Insn> {
@@ -87,24 +78,30 @@ pub fn thunk_at(
     None
 }
 
-impl Reader<'_> {
+impl ProbeReader<'_> {
     fn read(&mut self) -> Insn {
         let insn = self.decoder.decode(self.image, self.next);
         self.next = insn.end();
         insn
     }
 
-    /// This is slow: the decoder remembers instructions, but not their listings.
-    fn text(&self, insn: &Insn) -> Option<Text> {
-        Text::read(self.decoder.capstone(), self.image.memory(insn.address), insn.address)
-    }
-
     fn is(&self, insn: &Insn, mnemonic: &str) -> bool {
-        self.text(insn).is_some_and(|text| text.mnemonic == mnemonic)
+        self.decoder.text(self.image, insn.address).is_some_and(|text| text.mnemonic == mnemonic)
     }
 
-    fn stack_step(&self, forms: &Forms, insn: &Insn) -> Option<StackStep> {
-        (insn.reads & forms.stack_pointer != 0).then(|| (forms.stack_step)(&self.text(insn)?))?
+    fn stack_step(&self, forms: &ProbeForms, insn: &Insn) -> Option<StackStep> {
+        let stack = self.decoder.stack_pointer();
+        (insn.reads & stack != 0 && insn.writes & forms.flags.0 == 0).then_some(())?;
+        match self.decoder.moves(&self.decoder.text(self.image, insn.address)?)[..] {
+            [Move::Add { to, from, amount }] if [to, from] == [stack; 2] => Some(StackStep::Adjust(amount)),
+            [Move::Store { from: from @ 1.., base, offset }] if base == stack => {
+                Some(StackStep::Save(from, offset))
+            }
+            [Move::Load { to: to @ 1.., base, offset, .. }] if base == stack => {
+                Some(StackStep::Restore(to, offset))
+            }
+            _ => None,
+        }
     }
 
     fn names_counters(&self, insn: &Insn) -> bool {
@@ -119,7 +116,7 @@ impl Reader<'_> {
     }
 
     /// Returns the registers that it overwrites.
-    fn counter(&mut self, forms: &Forms, first: &Insn) -> Option<Registers> {
+    fn counter(&mut self, forms: &ProbeForms, first: &Insn) -> Option<Registers> {
         let saves_flags = first.reads & forms.flags.0 != 0 && first.len == 1;
         (saves_flags || self.names_counters(first)).then_some(())?;
         forms.counters.iter().find_map(|mnemonics| {
@@ -135,7 +132,7 @@ impl Reader<'_> {
         })
     }
 
-    fn framed(&mut self, forms: &Forms) -> Option<Registers> {
+    fn framed(&mut self, forms: &ProbeForms) -> Option<Registers> {
         const LONGEST: usize = 2048;
         let first = self.read();
         let StackStep::Adjust(taken) = self.stack_step(forms, &first)? else { return None };

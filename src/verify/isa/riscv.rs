@@ -5,34 +5,39 @@ use capstone::arch::riscv::{ArchExtraMode, ArchMode};
 use capstone::arch::{BuildsCapstone, BuildsCapstoneExtraMode};
 use object::elf;
 
-use super::probe::{Forms, StackStep};
-use super::text::{Text, shape};
-use super::{Decoder, Flow, Insn, Memo, Operand, Pairing, Registers, Usage};
-use crate::verify::image::{Image, Relocation, sign_extend};
+use super::decoder::{InsnDecoder, ProbeForms};
+use super::insn::{Flow, Insn, Move, Operand, Partner, Registers, Usage};
+use super::memo::Memo;
+use super::text::{self, Text, shape};
+use crate::verify::read::{ElfFile, Relocation, sign_extend};
 
 const NAMES: [&str; 32] = [
     "zero", "ra", "sp", "gp", "tp", "t0", "t1", "t2", "s0", "s1", "a0", "a1", "a2", "a3", "a4", "a5", "a6",
     "a7", "s2", "s3", "s4", "s5", "s6", "s7", "s8", "s9", "s10", "s11", "t3", "t4", "t5", "t6",
 ];
 const RA: Registers = 1 << 1;
+const SP: Registers = 1 << 2;
 const T1: Registers = 1 << 6;
+/// a0 to a7.
+const SYSTEM_CALL_ARGUMENTS: Registers = 0xff << 10;
+
+const OPERATION: u128 = 0x707f;
+const ADDI: u128 = 0x13;
 
 const OPPOSITES: &[[&str; 2]] =
     &[["beq", "bne"], ["blt", "bge"], ["bltu", "bgeu"], ["beqz", "bnez"], ["bltz", "bgez"], ["blez", "bgtz"]];
 const STORES: &[&str] = &["sb", "sh", "sw", "sd", "fsw", "fsd", "c.sw", "c.sd", "c.swsp", "c.sdsp"];
 const LOADS: &[&str] = &["lb", "lbu", "lh", "lhu", "lw", "lwu", "ld", "flw", "fld"];
 
-static PROBES: Forms = Forms {
+static PROBES: ProbeForms = ProbeForms {
     counters: &[
         &["auipc", "ld", "addi", "sd"],
         &["auipc", "addi", "addi", "amoadd.d"],
         &["auipc", "mv", "addi", "amoadd.d"],
     ],
-    stack_pointer: 1 << 2,
     red_zone: 0,
     flags: (0, ""),
     thunk_registers: 0,
-    stack_step,
 };
 
 pub struct RiscV {
@@ -47,7 +52,7 @@ impl RiscV {
         RiscV { capstone: capstone.expect("RISC-V is built in"), memo: Memo::default() }
     }
 
-    fn single(&mut self, image: &Image, address: u64) -> Insn {
+    fn single(&mut self, image: &ElfFile, address: u64) -> Insn {
         let (len, word) = match *image.memory(address) {
             [a, b, ..] if a & 3 != 3 => (2, [a, b, 0, 0]),
             [a, b, c, d, ..] => (4, [a, b, c, d]),
@@ -68,11 +73,19 @@ fn register(word: &str) -> Option<Registers> {
     NAMES.iter().position(|&name| name == word).map(|number| 1 << number & !1)
 }
 
-fn stack_step(text: &Text) -> Option<StackStep> {
-    match (text.mnemonic.as_str(), text.words().collect::<Vec<_>>().as_slice()) {
-        ("addi", ["sp", "sp", _]) => Some(StackStep::Adjust(text.last_number()?)),
-        ("sd", [name, _, "sp"]) => Some(StackStep::Save(register(name)?, text.last_number()?)),
-        ("ld", [name, _, "sp"]) => Some(StackStep::Restore(register(name)?, text.last_number()?)),
+fn simple_move(text: &Text) -> Option<Move> {
+    let names: Vec<_> = text.words().filter(|word| text::number(word).is_none()).collect();
+    let (first, last) = (register(names.first()?).unwrap_or(0), register(names.last()?)?);
+    let (mnemonic, offset) = (text.mnemonic.trim_start_matches("c."), text.last_number().unwrap_or(0));
+    if mnemonic == "mv" || mnemonic.starts_with("addi") && mnemonic != "addiw" {
+        return Some(Move::Add { to: first, from: last, amount: offset });
+    }
+    let [direction, width, ..] = *mnemonic.trim_start_matches('f').as_bytes() else { return None };
+    let size = 1 << b"bhwd".iter().position(|&letter| letter == width).filter(|_| text.has("("))?;
+    let value = if size == 8 { first } else { 0 };
+    match direction {
+        b'l' => Some(Move::Load { to: value, base: last, offset, size }),
+        b's' => Some(Move::Store { from: value, base: last, offset }),
         _ => None,
     }
 }
@@ -114,6 +127,7 @@ fn classify(text: &Text, raw: Insn) -> Insn {
     match (mnemonic, registers.as_slice()) {
         ("nop", _) => Insn { flow: Flow::Nop, ..raw },
         ("unimp" | "ebreak", _) => Insn { flow: Flow::Trap, ..raw },
+        ("ecall", _) => Insn { reads: SYSTEM_CALL_ARGUMENTS, ..raw },
         ("j", _) => direct(raw, 0, number),
         ("jal", link) => direct(raw, link.first().copied().unwrap_or(RA), number),
         ("ret", _) | ("jr", [RA]) if number == 0 => Insn { flow: Flow::Return, reads: RA, ..raw },
@@ -141,8 +155,8 @@ fn direct(raw: Insn, link: Registers, target: u64) -> Insn {
     }
 }
 
-impl Decoder for RiscV {
-    fn decode(&mut self, image: &Image, address: u64) -> Insn {
+impl InsnDecoder for RiscV {
+    fn decode(&mut self, image: &ElfFile, address: u64) -> Insn {
         let first = self.single(image, address);
         let Some(high) = first.operand(Usage::Anchor) else { return first };
         let second = self.single(image, first.end());
@@ -154,7 +168,7 @@ impl Decoder for RiscV {
         Insn { len: 8, scratch: first.writes & !second.writes, ..direct(first, second.writes, target) }
     }
 
-    fn probes(&self) -> &'static Forms {
+    fn probes(&self) -> &'static ProbeForms {
         &PROBES
     }
 
@@ -162,11 +176,38 @@ impl Decoder for RiscV {
         &self.capstone
     }
 
+    fn alignment(&self) -> usize {
+        2
+    }
+
+    fn stack_pointer(&self) -> Registers {
+        SP
+    }
+
+    fn moves(&self, text: &Text) -> Vec<Move> {
+        simple_move(text).into_iter().collect()
+    }
+
+    /// `auipc; addi`. It gives a copy the very value that an `auipc` had in its old place, or stands for the `addi`
+    /// that completed an address.
+    fn widened(&mut self, image: &ElfFile, address: u64, short: &Insn) -> Option<Insn> {
+        let first = self.single(image, address);
+        let (high, second) = (first.operand(Usage::Anchor)?, self.text(image, first.end())?);
+        let Move::Add { to, from, amount } = simple_move(&second)? else { return None };
+        let (value, len) = (high.wrapping_add(amount), first.len + self.single(image, first.end()).len);
+        let usage = match short.operands[0].filter(|_| [to, from, first.writes] == [short.writes; 3])? {
+            Operand { usage: Usage::Anchor, value: old, .. } if old == value => Usage::Anchor,
+            Operand { usage: Usage::Low, .. } if short.shape & OPERATION == ADDI => Usage::Address,
+            _ => return None,
+        };
+        Some(Insn { len, shape: short.shape, ..first }.with_operand(usage, value))
+    }
+
     fn linkage_registers(&self) -> Registers {
         T1
     }
 
-    fn pairing(&self, relocation: &Relocation, half: &Operand) -> Option<Pairing> {
+    fn partner(&self, relocation: &Relocation, half: &Operand) -> Option<Partner> {
         let low = sign_extend(relocation.target, 12);
         match relocation.kind {
             elf::R_RISCV_PCREL_HI20
@@ -175,18 +216,18 @@ impl Decoder for RiscV {
             | elf::R_RISCV_TLS_GD_HI20
                 if half.usage == Usage::Anchor =>
             {
-                Some(Pairing::Anchor(relocation.site))
+                Some(Partner::Anchor(relocation.site))
             }
             _ if half.usage == Usage::Anchor => None,
             elf::R_RISCV_PCREL_LO12_I
             | elf::R_RISCV_PCREL_LO12_S
             | elf::R_RISCV_TLSDESC_LOAD_LO12
-            | elf::R_RISCV_TLSDESC_ADD_LO12 => Some(Pairing::Anchor(relocation.target)),
+            | elf::R_RISCV_TLSDESC_ADD_LO12 => Some(Partner::Anchor(relocation.target)),
             elf::R_RISCV_LO12_I | elf::R_RISCV_LO12_S if half.value == low => {
-                Some(Pairing::Target(relocation.target))
+                Some(Partner::Target(relocation.target))
             }
             elf::R_RISCV_HI20 if half.value.wrapping_add(low) == relocation.target => {
-                Some(Pairing::Target(relocation.target))
+                Some(Partner::Target(relocation.target))
             }
             _ => None,
         }

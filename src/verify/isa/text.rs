@@ -1,15 +1,16 @@
 //! Capstone's listing of an instruction. It is more uniform, and more often right, than its operand details.
 
 use std::fmt;
-use std::hash::{BuildHasher, Hash};
+use std::hash::Hash;
 
 use capstone::Capstone;
 
-use super::{Flow, Insn};
+use super::insn::{Flow, Insn};
+use crate::verify::read::digest;
 
 pub struct Text {
     pub mnemonic: String,
-    operands: String,
+    pub operands: String,
 }
 
 impl Text {
@@ -21,7 +22,7 @@ impl Text {
 
     /// The registers, numbers and keywords among its operands.
     pub fn words(&self) -> impl DoubleEndedIterator<Item = &str> {
-        self.operands.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').filter(|word| !word.is_empty())
+        words(&self.operands)
     }
 
     pub fn has(&self, part: &str) -> bool {
@@ -67,6 +68,10 @@ impl fmt::Display for Text {
     }
 }
 
+pub fn words(operands: &str) -> impl DoubleEndedIterator<Item = &str> {
+    operands.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').filter(|word| !word.is_empty())
+}
+
 pub fn number(word: &str) -> Option<u64> {
     let digits = word.trim_start_matches('-');
     let value = digits.strip_prefix("0x").map_or(digits.parse(), |hex| u64::from_str_radix(hex, 16)).ok()?;
@@ -75,5 +80,5 @@ pub fn number(word: &str) -> Option<u64> {
 
 /// A shape that differs from those that are an instruction's bytes.
 pub fn shape(description: impl Hash) -> u128 {
-    u128::from(foldhash::quality::FixedState::default().hash_one(description)) | 1 << 127
+    u128::from(digest(description)) | 1 << 127
 }

@@ -5,10 +5,10 @@ use capstone::arch::BuildsCapstone;
 use capstone::arch::x86::ArchMode;
 use capstone::{Capstone, RegId};
 
-use super::probe::{Forms, StackStep};
+use super::decoder::{InsnDecoder, ProbeForms};
+use super::insn::{Flow, Insn, Move, Operand, Registers, Usage};
 use super::text::{Text, number, shape};
-use super::{Decoder, Flow, Insn, Operand, Registers, Usage};
-use crate::verify::image::{Image, sign_extend};
+use crate::verify::read::{ElfFile, sign_extend};
 
 const OPPOSITES: &[[&str; 2]] = &[
     ["jo", "jno"],
@@ -27,21 +27,24 @@ const OPPOSITES: &[[&str; 2]] = &[
     ["xbegin", ""],
 ];
 
+const RSP: Registers = 1 << 4;
+const RBP: Registers = 1 << 5;
+/// rax, rdx, rsi, rdi and r8 to r10.
+const SYSTEM_CALL_ARGUMENTS: Registers = 0x7c5;
+
 /// The status flags other than the carry, which no probe changes.
 const FLAGS: Registers = 1 << 16;
 
-static PROBES: Forms = Forms {
+static PROBES: ProbeForms = ProbeForms {
     counters: &[
         &["inc"],
         &["lock inc"],
         &["mov", "lea", "mov"],
         &["lahf", "seto", "lock inc", "add", "sahf"],
     ],
-    stack_pointer: 1 << 4,
     red_zone: 128,
     flags: (FLAGS, "sahf"),
     thunk_registers: 0,
-    stack_step,
 };
 
 #[derive(Clone, Copy, Default)]
@@ -95,9 +98,14 @@ impl X86_64 {
         self.nodes[node][usize::from(last)] = !(self.forms.len() as i32);
     }
 
-    fn ask_capstone(&self, bytes: &[u8]) -> Option<Form> {
+    fn ask_capstone(&self, bytes: &[u8; 16]) -> Option<Form> {
         let insns = self.capstone.disasm_count(bytes, 0, 1).ok()?;
         let (raw, text) = (insns.first()?, Text::read(&self.capstone, bytes, 0)?);
+        if text.is_any(&["ud0", "ud1", "ud2b"]) {
+            // Capstone leaves out their operands, in which clang says which check has failed.
+            let form = unknown(bytes);
+            return Some(Form { insn: Insn { flow: Flow::Trap, ..form.insn }, ..form });
+        }
         let detail = self.capstone.insn_detail(raw).ok()?;
         let encoding = detail.arch_detail().x86()?.encoding();
         let len = raw.len() as u8;
@@ -112,7 +120,7 @@ impl X86_64 {
         let flow = match mnemonic {
             "nop" => Flow::Nop,
             "endbr64" => Flow::Mark,
-            "int3" | "ud2" | "ud1" | "ud0" | "hlt" => Flow::Trap,
+            "int3" | "ud2" | "hlt" => Flow::Trap,
             "jmp" if is_direct => Flow::Jump,
             "call" if is_direct => Flow::Call,
             "jmp" | "ljmp" => Flow::IndirectJump,
@@ -179,6 +187,9 @@ fn correct_effects(insn: &mut Insn, text: &Text, mnemonic: &str) {
     {
         insn.reads = 0;
     }
+    if mnemonic == "syscall" {
+        insn.reads |= SYSTEM_CALL_ARGUMENTS;
+    }
     // The ABI passes nothing in the flags to a function that is called through a pointer.
     let obeys_abi = insn.flow == Flow::IndirectCall || insn.flow == Flow::IndirectJump && text.has("rip");
     const SETTERS: [&str; 12] =
@@ -191,15 +202,53 @@ fn correct_effects(insn: &mut Insn, text: &Text, mnemonic: &str) {
     }
 }
 
-fn stack_step(text: &Text) -> Option<StackStep> {
-    let offset = text.last_number().unwrap_or(0);
-    let words: Vec<_> = text.words().filter(|word| number(word).is_none()).collect();
-    match (text.mnemonic.as_str(), words.as_slice()) {
-        ("lea", ["rsp", "rsp"]) => Some(StackStep::Adjust(offset)),
-        ("lea", ["rsp", "rsp", "-"]) => Some(StackStep::Adjust(offset.wrapping_neg())),
-        ("mov", ["qword", "ptr", "rsp", name]) => Some(StackStep::Save(register(name)?.0, offset)),
-        ("mov", [name, "qword", "ptr", "rsp"]) => Some(StackStep::Restore(register(name)?.0, offset)),
-        _ => None,
+/// A register under its 64-bit name.
+fn full_register(name: &str) -> Registers {
+    let is_full = name.starts_with('r') && !name.ends_with(['d', 'w', 'b']);
+    register(name).filter(|_| is_full).map_or(0, |(register, _)| register)
+}
+
+/// The base, offset and size of an operand such as `qword ptr [rsp + 8]`. With an index, there is no base.
+fn memory_operand(operand: &str) -> Option<(Registers, u64, u8)> {
+    const SIZES: [&str; 7] = ["byte", "word", "dword", "qword", "xmmword", "ymmword", "zmmword"];
+    let (prefix, address) = operand.strip_suffix(']')?.split_once('[')?;
+    let size = SIZES.iter().position(|size| prefix.split(' ').next() == Some(size)).map_or(0, |log| 1 << log);
+    let (base, offset) = match address.split(' ').collect::<Vec<_>>()[..] {
+        [base] => (base, Some(0)),
+        [base, "+", offset] => (base, number(offset)),
+        [base, "-", offset] => (base, number(offset).map(u64::wrapping_neg)),
+        _ => ("", None),
+    };
+    Some(
+        offset
+            .filter(|_| !prefix.contains(':'))
+            .map_or((0, 0, size), |offset| (full_register(base), offset, size)),
+    )
+}
+
+fn moves(text: &Text) -> Vec<Move> {
+    let add = |to, from, amount| Move::Add { to, from, amount };
+    let pop = |to| [Move::Load { to, base: RSP, offset: 0, size: 8 }, add(RSP, RSP, 8)];
+    let (first, second) = text.operands.split_once(", ").unwrap_or((&text.operands, ""));
+    let (one, other) = (full_register(first), full_register(second));
+    let memory = text.operands.split(", ").find_map(memory_operand);
+    let load = |to| memory.map(|(base, offset, size)| Move::Load { to, base, offset, size });
+    match (text.mnemonic.as_str(), memory, number(second)) {
+        ("nop", ..) => Vec::new(),
+        ("push", ..) => {
+            let push = [add(RSP, RSP, 8u64.wrapping_neg()), Move::Store { from: one, base: RSP, offset: 0 }];
+            load(0).into_iter().chain(push).collect()
+        }
+        ("pop", ..) => pop(one).into(),
+        ("leave", ..) => [add(RSP, RBP, 0)].into_iter().chain(pop(RBP)).collect(),
+        ("lea", Some((base, offset, _)), _) => vec![add(one, base, offset)],
+        ("mov", None, _) => vec![add(one, other, 0)],
+        ("add", None, Some(amount)) => vec![add(one, one, amount)],
+        ("sub", None, Some(amount)) => vec![add(one, one, amount.wrapping_neg())],
+        (name, Some((base, offset, _)), _) if name.contains("mov") && first.ends_with(']') => {
+            vec![Move::Store { from: other, base, offset }]
+        }
+        (name, ..) => load(if name == "mov" { one } else { 0 }).into_iter().collect(),
     }
 }
 
@@ -234,8 +283,8 @@ fn unknown(bytes: &[u8; 16]) -> Form {
     Form { insn: Insn { len, flow: Flow::Unknown, ..Insn::default() }, key_len, fields: [relative, None] }
 }
 
-impl Decoder for X86_64 {
-    fn decode(&mut self, image: &Image, address: u64) -> Insn {
+impl InsnDecoder for X86_64 {
+    fn decode(&mut self, image: &ElfFile, address: u64) -> Insn {
         let memory = image.memory(address);
         let bytes = memory
             .first_chunk()
@@ -254,6 +303,7 @@ impl Decoder for X86_64 {
             return insn;
         }
         insn.shape = all & ((1 << (8 * insn.len)) - 1);
+        insn.has_payload = insn.flow == Flow::Nop && insn.shape >> (8 * form.key_len) != 0;
         for (index, &(offset, size, usage)) in form.fields.iter().flatten().enumerate() {
             let origin = if usage == Usage::Constant { 0 } else { insn.end() };
             let value = origin.wrapping_add(signed(offset, size));
@@ -263,8 +313,20 @@ impl Decoder for X86_64 {
         insn
     }
 
-    fn probes(&self) -> &'static Forms {
+    fn probes(&self) -> &'static ProbeForms {
         &PROBES
+    }
+
+    fn alignment(&self) -> usize {
+        1
+    }
+
+    fn stack_pointer(&self) -> Registers {
+        RSP
+    }
+
+    fn moves(&self, text: &Text) -> Vec<Move> {
+        moves(text)
     }
 
     fn capstone(&self) -> &Capstone {

@@ -6,13 +6,16 @@
 
 use foldhash::HashSet;
 
-use super::Walker;
+use super::compare::INSTRUCTIONS_DIFFER;
+use super::state::{Walker, successors};
+use crate::verify::both::Both;
+use crate::verify::claim::{Claim, MovedCall, Way};
 use crate::verify::isa::{Flow, Insn};
-use crate::verify::liveness::{self, Liveness};
-use crate::verify::{Both, Claim, Fault};
+use crate::verify::liveness::Need;
+use crate::verify::mismatch::Mismatch;
 
 impl Walker<'_, '_> {
-    pub(super) fn follow_inlined(&mut self, call: Insn, start: u64) -> Result<(), Fault> {
+    pub fn follow_inlined(&mut self, call: Insn, start: u64) -> Result<(), Mismatch> {
         let (mut pending, mut seen) = (vec![Both { old: call.target, new: start }], HashSet::default());
         while let Some(at) = pending.pop() {
             if seen.insert(at) {
@@ -23,22 +26,24 @@ impl Walker<'_, '_> {
     }
 
     /// Returns where the callee goes on.
-    fn step_inlined(&mut self, call: &Insn, start: Both<u64>) -> Result<Vec<Both<u64>>, Fault> {
+    fn step_inlined(&mut self, call: &Insn, start: Both<u64>) -> Result<Vec<Both<u64>>, Mismatch> {
         let first = self.decode(start);
         let (old, new) = match self.skip(first) {
             Both { old: Some(old), .. } if old.flow == Flow::Return => {
-                if !self.decoder.undoes_call(self.subject.images.old, call, &old) {
-                    return Err(Fault::at(start, "the callee does not return as it was called"));
+                if !self.decoder.undoes_call(self.rewrite.images.old, call, &old) {
+                    return Err(Mismatch::at(start, "the callee does not return as it was called"));
                 }
-                let link = call.writes & !self.decoder.probes().stack_pointer;
-                if liveness::at(self.decoder, self.subject.images.old, call.end(), link) == Liveness::Read {
-                    return Err(Fault::at(start, "the caller needs its return address"));
+                let link = call.writes & !self.decoder.stack_pointer();
+                if self.need(call.end(), link) == Need::Read {
+                    return Err(Mismatch::at(start, "the caller needs its return address"));
                 }
+                self.check_anonymous(&old, start.new)?;
+                self.found.calls.push(MovedCall::new(self.decoder, call, start.new, 0));
                 return self.resume(call, start.new, start.new);
             }
             Both { old: Some(old), new: Some(new) } => (old, new),
             Both { old: None, new: None } => return Ok(Vec::new()),
-            _ => return Err(Fault::at(start, "only one side loops for ever")),
+            _ => return Err(Mismatch::at(start, "only one side loops for ever")),
         };
         let at = Both { old: old.address, new: new.address };
         for passed in std::mem::take(&mut self.passed.new) {
@@ -50,54 +55,72 @@ impl Walker<'_, '_> {
             && let [Some(first), Some(here)] = [frame.range.start, at.old].map(|address| frame.rules(address))
             && first.registers != here.registers
         {
-            return Err(Fault::at(at, "the callee has unwind rules of its own"));
+            return Err(Mismatch::at(at, "the callee has unwind rules of its own"));
         }
         if new.flow == Flow::Call && (new.shape, new.scratch) == (call.shape, 0) {
             let at = Both { old: start.old, new: new.target };
-            self.found.claims.push(Claim {
-                at,
-                is_indirect: false,
-                from: Both { old: old.address, new: new.address },
-            });
-            return self.resume(call, new.address, new.end());
+            self.found.claims.push(Claim::direct(at, Both { old: old.address, new: new.address }));
+            return self.resume_after(call, &new, start.old);
         }
+        self.check_anonymous(&old, new.address)?;
 
+        let new = self.widened(&old, new);
         let is_same = match (old.flow, new.flow) {
             (Flow::IndirectJump, Flow::IndirectCall) => {
-                self.decoder.is_call_for(self.subject.images, &old, &new)
+                self.decoder.is_call_for(self.rewrite.images, &old, &new)
             }
             (Flow::Next | Flow::Unknown | Flow::Branch, _) => (old.shape, old.flow) == (new.shape, new.flow),
             _ => false,
         };
-        let widened = || self.decoder.widened(self.subject.images.new, at.new, old.operands[0]?.usage);
-        let new =
-            Some(new).filter(|_| is_same).or_else(widened).filter(|new| is_same || new.shape == old.shape);
-        let new = new.ok_or(Fault::at(at, "the instructions differ"))?;
-        if (old.reads | old.writes | old.updates) & (self.decoder.probes().stack_pointer | call.writes) != 0 {
-            return Err(Fault::at(at, "the callee needs its return address"));
+        if !is_same {
+            return Err(Mismatch::at(at, INSTRUCTIONS_DIFFER));
         }
-        self.walk.references.compare(self.subject, self.decoder, Both { old: &old, new: &new })?;
-        self.found.summary.instructions += 1;
-        self.found.summary.undecoded += usize::from(old.flow == Flow::Unknown);
+        if (old.reads | old.writes | old.updates) & (self.decoder.stack_pointer() | call.writes) != 0 {
+            return Err(Mismatch::at(at, "the callee needs its return address"));
+        }
+        self.compare_operands(Both { old: &old, new: &new })?;
+        self.count(&old);
         match new.flow {
-            Flow::IndirectCall => self.resume(call, new.address, new.end()),
-            _ => Ok(super::successors(&old, &new).collect()),
+            Flow::IndirectCall => self.resume_after(call, &new, old.address),
+            _ => Ok(successors(&old, &new).collect()),
         }
+    }
+
+    /// A program that computes the address of some code may patch it, or compare it with that of a fault.
+    /// A PLT entry only stands for a function, which is still called.
+    fn check_anonymous(&self, old: &Insn, new: u64) -> Result<(), Mismatch> {
+        let mut copied = self.passed.old.iter().chain([old]).map(|insn| insn.address);
+        let known = copied
+            .find(|address| self.callers.computed.contains(address) && !self.rewrite.is_in_plt(*address));
+        known.map_or(Ok(()), |old| {
+            Err(Mismatch::at(Both { old, new }, "a function is inlined although its address is taken"))
+        })
+    }
+
+    /// Goes on after the call that the new code makes in the end, to the code at `callee`.
+    fn resume_after(&mut self, call: &Insn, new: &Insn, callee: u64) -> Result<Vec<Both<u64>>, Mismatch> {
+        self.found.calls.push(MovedCall::new(
+            self.decoder,
+            &Insn { target: callee, ..*call },
+            new.address,
+            new.end(),
+        ));
+        self.resume(call, new.address, new.end())
     }
 
     /// Goes on after the old call, unless that ends its function and so cannot return.
-    fn resume(&mut self, call: &Insn, from: u64, to: u64) -> Result<Vec<Both<u64>>, Fault> {
-        let is_trap = self.subject.decode_new(self.decoder, to).flow == Flow::Trap;
-        if is_trap && self.is_end_of_code(call.end()) {
+    fn resume(&mut self, call: &Insn, from: u64, to: u64) -> Result<Vec<Both<u64>>, Mismatch> {
+        let is_trap = self.rewrite.decode_new(self.decoder, to).flow == Flow::Trap;
+        if is_trap && self.rewrite.tiles.ends_at(call.end()) {
             return Ok(Vec::new());
         }
         let (at, from) = (Both { old: call.end(), new: to }, Both { old: call.address, new: from });
-        let is_indirect = self.is_resumed(call.end());
-        self.push(Claim { at, is_indirect, from }, true).map(|()| Vec::new())
+        let way = if self.is_resumed(call.end()) { Way::Indirect } else { Way::Direct };
+        self.push(Claim { at, way, from }, true).map(|()| Vec::new())
     }
 
     /// An unwinder must find at `new` what it found for the caller while the callee ran.
-    fn check_frame(&mut self, call: &Insn, new: &Insn) -> Result<(), Fault> {
+    fn check_frame(&mut self, call: &Insn, new: &Insn) -> Result<(), Mismatch> {
         let flow = if new.is_direct() && !new.is_call() { Flow::Branch } else { new.flow };
         self.check_unwinding(Both { old: &Insn { address: call.end() - 1, len: 1, flow, ..*call }, new })
     }

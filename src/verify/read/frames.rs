@@ -1,37 +1,50 @@
 //! What an unwinder would find at each address, as digests that can be compared across images.
 
-use std::hash::{BuildHasher, Hash};
+use std::borrow::Cow;
 use std::ops::Range;
 use std::rc::Rc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use gimli::{CfaRule, CieOrFde, EndianSlice, LittleEndian, RegisterRule, UnwindSection};
 use object::elf;
 
-use super::image::Image;
+use super::file::ElfFile;
 use super::lsda::{self, CallSite};
+use super::numbers::{digest, little_endian};
 
-type Bytes<'a> = EndianSlice<'a, LittleEndian>;
-type Fde<'a> = gimli::FrameDescriptionEntry<Bytes<'a>>;
+type FrameBytes<'a> = EndianSlice<'a, LittleEndian>;
+type Fde<'a> = gimli::FrameDescriptionEntry<FrameBytes<'a>>;
+
+/// `.eh_frame` in a form that gimli reads.
+///
+/// A CIE's augmentation may hold `B`, if return addresses are signed with the second key, and `G`, if the
+/// frame has memory tags. gimli knows neither. Like `S` they carry no data, so each is replaced by that.
+pub struct EhFrameBytes<'a> {
+    address: u64,
+    bytes: Cow<'a, [u8]>,
+    /// The offset of each CIE that has one of those three letters, with the letter.
+    letters: HashSet<(usize, u8)>,
+}
 
 pub struct Frames<'a> {
-    section: gimli::EhFrame<Bytes<'a>>,
+    letters: &'a HashSet<(usize, u8)>,
+    section: gimli::EhFrame<FrameBytes<'a>>,
     bases: gimli::BaseAddresses,
     address: u64,
-    cies: HashMap<usize, gimli::CommonInformationEntry<Bytes<'a>>>,
+    cies: HashMap<usize, gimli::CommonInformationEntry<FrameBytes<'a>, usize>>,
     /// The code that each FDE covers, and its offset, by address.
     index: Vec<(Range<u64>, usize)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Rules {
-    /// How to find the caller's stack pointer and address.
+    /// How to find the caller's stack pointer and address, and whether that address is signed.
     pub caller: u64,
     pub registers: u64,
 }
 
 /// One FDE, evaluated.
-pub struct Frame {
+pub struct FrameRules {
     pub range: Range<u64>,
     /// The end of each row, and its rules. Empty if they cannot be evaluated.
     pub rows: Vec<(u64, Rules)>,
@@ -48,19 +61,36 @@ impl gimli::UnwindContextStorage<usize> for Storage {
     type Stack = Vec<gimli::UnwindTableRow<usize, Self>>;
 }
 
-pub fn digest(value: impl Hash) -> u64 {
-    foldhash::quality::FixedState::default().hash_one(value)
+impl<'a> EhFrameBytes<'a> {
+    pub fn of(image: &ElfFile<'a>) -> Self {
+        const AUGMENTATION: usize = 9;
+        let range = image.section_named(b".eh_frame").map_or(0..0, |section| section.range.clone());
+        let original = image.bytes(&range).unwrap_or_default();
+        let (mut bytes, mut letters, mut offset) = (Cow::from(original), HashSet::default(), 0);
+        while let Some(header) =
+            original.get(offset..offset + AUGMENTATION).filter(|header| header[..4] != [0; 4])
+        {
+            let is_cie = header[4..8] == [0; 4];
+            let augmentation = original.iter().enumerate().skip(offset + AUGMENTATION);
+            for (position, &letter) in augmentation.take_while(|&(_, &letter)| is_cie && letter != 0) {
+                letters.extend(b"SBG".contains(&letter).then_some((offset, letter)));
+                if b"BG".contains(&letter) {
+                    bytes.to_mut()[position] = b'S';
+                }
+            }
+            offset += 4 + little_endian(&header[..4]) as usize;
+        }
+        EhFrameBytes { address: range.start, bytes, letters }
+    }
 }
 
 impl<'a> Frames<'a> {
-    pub fn parse(image: &Image<'a>) -> gimli::Result<Self> {
-        let range = image.section_named(b".eh_frame").map_or(0..0, |section| section.range.clone());
-        let bytes = image.bytes(&range).unwrap_or_default();
-        let mut section = gimli::EhFrame::new(bytes, LittleEndian);
+    pub fn parse(image: &ElfFile, source: &'a EhFrameBytes) -> gimli::Result<Self> {
+        let mut section = gimli::EhFrame::new(&source.bytes, LittleEndian);
         if image.machine() == elf::EM_AARCH64 {
             section.set_vendor(gimli::Vendor::AArch64);
         }
-        let bases = gimli::BaseAddresses::default().set_eh_frame(range.start);
+        let bases = gimli::BaseAddresses::default().set_eh_frame(source.address);
         let (mut cies, mut index) = (HashMap::default(), Vec::new());
         let mut entries = section.entries(&bases);
         while let Some(entry) = entries.next()? {
@@ -79,7 +109,7 @@ impl<'a> Frames<'a> {
         index.retain(|(range, _)| !range.is_empty());
         index.sort_by_key(|(range, _)| range.start);
         index.dedup_by_key(|(range, _)| range.start);
-        Ok(Frames { section, bases, address: range.start, cies, index })
+        Ok(Frames { letters: &source.letters, section, bases, address: source.address, cies, index })
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
@@ -104,14 +134,22 @@ impl<'a> Frames<'a> {
         self.section.fde_from_offset(&self.bases, self.index[position].1.into(), cie).ok()
     }
 
-    /// Whether `other` has the FDE at `address`, with the same instructions and the same exception table.
-    pub fn is_kept_in(&self, other: &Frames, address: u64) -> bool {
-        fn summary(frames: &Frames, address: u64) -> Option<impl PartialEq + use<>> {
+    /// Whether `other` has the FDE at `address`, with the same exception table, and with the same rules wherever
+    /// the old instruction `remains`.
+    pub fn is_kept_in(&self, other: &Frames, address: u64, remains: impl Fn(u64) -> bool) -> bool {
+        let read = |frames: &Frames| {
             let fde = frames.fde(frames.position(address)?)?;
-            let Frame { range, rows, personality, .. } = frames.evaluate(&fde);
-            Some((range, rows, personality, frames.exception_table(&fde)))
-        }
-        summary(self, address) == summary(other, address)
+            Some((frames.evaluate(&fde), frames.exception_table(&fde)))
+        };
+        let (Some((old, old_table)), Some((new, new_table))) = (read(self), read(other)) else {
+            return false;
+        };
+        let edges = old.rows.iter().chain(&new.rows).flat_map(|&(end, _)| [end - 1, end]).chain([address]);
+        let mut edges = edges.filter(|&edge| old.range.contains(&edge) && remains(edge));
+        (old.range.start, old.personality, old_table) == (new.range.start, new.personality, new_table)
+            && (new.range.end == old.range.end
+                || new.range.end > old.range.end && !remains(new.range.end - 1))
+            && (old.rows == new.rows || edges.all(|edge| old.rules(edge) == new.rules(edge)))
     }
 
     fn exception_table(&self, fde: &Fde) -> Option<u64> {
@@ -121,9 +159,9 @@ impl<'a> Frames<'a> {
         fde.lsda().map(gimli::Pointer::pointer).filter(|table| !is_null(table))
     }
 
-    fn evaluate(&self, fde: &Fde<'a>) -> Frame {
+    fn evaluate(&self, fde: &Fde<'a>) -> FrameRules {
         let personality = fde.personality().map(|pointer| (pointer.direct().is_ok(), pointer.pointer()));
-        Frame {
+        FrameRules {
             range: fde.initial_address()..fde.end_address(),
             rows: self.rows(fde).unwrap_or_default(),
             personality: digest(personality),
@@ -135,6 +173,8 @@ impl<'a> Frames<'a> {
         let expression = |expression: &gimli::UnwindExpression<usize>| {
             digest(expression.get(&self.section).map(|bytes| bytes.0.slice()).ok())
         };
+        let has_letter = |letter| self.letters.contains(&(fde.cie().offset(), letter));
+        let [is_signal_frame, has_second_key, has_tags] = b"SBG".map(has_letter);
         let mut context = gimli::UnwindContext::<usize, Storage>::new_in();
         let (mut table, mut rows) = (fde.rows(&self.section, &self.bases, &mut context)?, Vec::new());
         while let Some(row) = table.next_row()? {
@@ -145,10 +185,12 @@ impl<'a> Frames<'a> {
             let return_register = fde.cie().return_address_register();
             // glibc's `rawmemchr` names a return register that it has yet to fill, so a thunk to it need not agree.
             let mut rules = Rules {
-                caller: digest((frame, fde.is_signal_trampoline())),
-                registers: digest((return_register.0, row.saved_args_size())),
+                caller: digest((frame, is_signal_frame)),
+                registers: digest((return_register.0, row.saved_args_size(), has_tags)),
             };
             for (register, rule) in row.registers() {
+                // Only the state of AArch64's return address signing is ever a constant.
+                let finds_caller = *register == return_register || matches!(rule, RegisterRule::Constant(_));
                 let rule = match rule {
                     // These are what no rule means.
                     RegisterRule::SameValue | RegisterRule::Constant(0) => continue,
@@ -157,11 +199,11 @@ impl<'a> Frames<'a> {
                     RegisterRule::Offset(offset) => (2, *offset as u64),
                     RegisterRule::ValOffset(offset) => (3, *offset as u64),
                     RegisterRule::Register(other) => (4, other.0.into()),
-                    RegisterRule::Constant(value) => (5, *value),
+                    RegisterRule::Constant(value) => (5, digest((value, has_second_key))),
                     _ => (6, 0),
                 };
                 // Rules come in no order, so they are summed.
-                let sum = if *register == return_register { &mut rules.caller } else { &mut rules.registers };
+                let sum = if finds_caller { &mut rules.caller } else { &mut rules.registers };
                 *sum = sum.wrapping_add(digest((register.0, rule)));
             }
             if row.start_address() < row.end_address() {
@@ -172,9 +214,9 @@ impl<'a> Frames<'a> {
     }
 
     /// Whether the search table that `PT_GNU_EH_FRAME` names lists exactly the FDEs.
-    pub fn has_right_search_table(&self, image: &Image) -> bool {
+    pub fn has_right_search_table(&self, image: &ElfFile) -> bool {
         let check = || {
-            let segment = image.segments.iter().find(|segment| segment.kind == elf::PT_GNU_EH_FRAME)?;
+            let segment = image.segment(elf::PT_GNU_EH_FRAME)?;
             let bases = self.bases.clone().set_eh_frame_hdr(segment.range.start);
             let header =
                 gimli::EhFrameHdr::new(image.bytes(&segment.range)?, LittleEndian).parse(&bases, 8).ok()?;
@@ -193,18 +235,18 @@ impl<'a> Frames<'a> {
 
 /// Looks addresses up, and keeps the FDEs that it has evaluated.
 pub struct Unwinder<'u> {
-    image: &'u Image<'u>,
+    image: &'u ElfFile<'u>,
     frames: &'u Frames<'u>,
-    known: HashMap<usize, Rc<Frame>>,
-    last: Option<Rc<Frame>>,
+    known: HashMap<usize, Rc<FrameRules>>,
+    last: Option<Rc<FrameRules>>,
 }
 
 impl<'u> Unwinder<'u> {
-    pub fn new(image: &'u Image<'u>, frames: &'u Frames<'u>) -> Self {
+    pub fn new(image: &'u ElfFile<'u>, frames: &'u Frames<'u>) -> Self {
         Unwinder { image, frames, known: HashMap::default(), last: None }
     }
 
-    pub fn frame(&mut self, address: u64) -> Option<&Frame> {
+    pub fn frame(&mut self, address: u64) -> Option<&FrameRules> {
         if self.last.as_ref().is_none_or(|last| !last.range.contains(&address)) {
             let position = self.frames.position(address)?;
             if !self.known.contains_key(&position) {
@@ -214,7 +256,7 @@ impl<'u> Unwinder<'u> {
                     lsda::read(self.image, table, fde.initial_address()..fde.end_address())
                         .unwrap_or_default()
                 });
-                self.known.insert(position, Rc::new(Frame { sites, ..self.frames.evaluate(&fde) }));
+                self.known.insert(position, Rc::new(FrameRules { sites, ..self.frames.evaluate(&fde) }));
             }
             self.last = self.known.get(&position).cloned();
         }
@@ -226,9 +268,13 @@ impl<'u> Unwinder<'u> {
     }
 }
 
-impl Frame {
+impl FrameRules {
     pub fn rules(&self, address: u64) -> Option<Rules> {
         Some(self.rows.get(self.rows.partition_point(|&(end, _)| end <= address))?.1)
+    }
+
+    pub fn landing_pads(&self) -> impl Iterator<Item = u64> {
+        self.sites.iter().flatten().filter_map(|site| Some(site.handler?.pad))
     }
 
     /// What an exception at `address` does: `None` ends the program, and `Some(None)` goes on to the caller.

@@ -2,21 +2,29 @@
 
 use std::ops::Range;
 
-use object::read::elf::{CrelIterator, FileHeader, NoteIterator, ProgramHeader, SectionHeader, Sym};
+use object::read::elf::{
+    CrelIterator, FileHeader, NoteIterator, ProgramHeader, SectionHeader, SectionTable, Sym, SymbolTable,
+};
 use object::{LittleEndian as LE, elf};
 use rayon::prelude::*;
 
-type Header = elf::FileHeader64<LE>;
+use super::numbers::{little_endian, sign_extend};
 
-pub struct Image<'a> {
-    header: &'a Header,
+type ElfHeader = elf::FileHeader64<LE>;
+
+pub struct ElfFile<'a> {
+    header: &'a ElfHeader,
     pub segments: Vec<Segment<'a>>,
     pub sections: Vec<Section<'a>>,
     loads: Vec<Segment<'a>>,
-    headers: &'a [elf::SectionHeader64<LE>],
-    symbols: object::read::elf::SymbolTable<'a, Header>,
-    /// The stretches of the input's code whose entries it says that it has given up, by address.
+    symbols: SymbolTable<'a, ElfHeader>,
+    dynamic_symbols: SymbolTable<'a, ElfHeader>,
+    file: &'a [u8],
+    table: SectionTable<'a, ElfHeader>,
+    /// The stretches of the input's code whose entries an output says that it has given up, by address.
     reclaimed: Vec<Range<u64>>,
+    /// The empty stretch that the linker left for new code. It is no part of the program.
+    pub room: Option<Range<u64>>,
     /// The `-q` relocations of loaded sections, by site.
     relocations: Vec<Relocation>,
 }
@@ -25,6 +33,7 @@ pub struct Image<'a> {
 pub struct Segment<'a> {
     pub kind: elf::ProgramType,
     pub flags: u32,
+    pub alignment: u64,
     pub range: Range<u64>,
     pub bytes: &'a [u8],
 }
@@ -36,6 +45,13 @@ pub struct Section<'a> {
     pub is_code: bool,
     pub range: Range<u64>,
     pub bytes: &'a [u8],
+}
+
+impl Section<'_> {
+    /// Whether a rewrite replaces it. The unwind tables are checked by what they mean.
+    pub fn is_written_anew(&self) -> bool {
+        UNWIND_TABLES.contains(&self.name) || self.name == b".note.gnu.build-id"
+    }
 }
 
 pub struct Symbol<'a> {
@@ -54,31 +70,37 @@ pub struct Relocation {
     pub names_function: bool,
 }
 
+const UNWIND_TABLES: [&[u8]; 3] = [b".eh_frame", b".eh_frame_hdr", b".sframe"];
+
 fn extent(start: u64, size: u64) -> Range<u64> {
     // No machine has such addresses, and capping them keeps every later sum from overflowing.
     const LIMIT: u64 = 1 << 60;
     start.min(LIMIT)..start.saturating_add(size).min(LIMIT)
 }
 
-impl<'a> Image<'a> {
+impl<'a> ElfFile<'a> {
     pub fn parse(file: &'a [u8]) -> object::Result<Self> {
-        let header = Header::parse(file)?;
+        let header = ElfHeader::parse(file)?;
         let table = header.sections(LE, file)?;
         let segment = |raw: &elf::ProgramHeader64<LE>| Segment {
             kind: raw.p_type(LE),
             flags: raw.p_flags(LE).0,
+            alignment: raw.p_align(LE),
             range: extent(raw.p_vaddr(LE), raw.p_memsz(LE)),
             bytes: raw.data(LE, file).unwrap_or_default(),
         };
         let segments: Vec<_> = header.program_headers(LE, file)?.iter().map(segment).collect();
-        let mut image = Image {
+        let mut image = ElfFile {
             header,
             loads: segments.iter().filter(|segment| segment.kind == elf::PT_LOAD).cloned().collect(),
             segments,
             sections: Vec::new(),
-            headers: table.iter().as_slice(),
+            file,
+            table,
+            dynamic_symbols: table.symbols(LE, file, elf::SHT_DYNSYM)?,
             symbols: table.symbols(LE, file, elf::SHT_SYMTAB)?,
             reclaimed: Vec::new(),
+            room: None,
             relocations: Vec::new(),
         };
         if let Some((_, list)) = table.section_by_name(LE, b".hotlink.reclaimed") {
@@ -98,16 +120,32 @@ impl<'a> Image<'a> {
             }
         }
         image.sections.sort_by_key(|section| section.range.start);
-        image.read_relocations(file, &table)?;
         Ok(image)
     }
 
-    fn read_relocations(
-        &mut self,
-        file: &'a [u8],
-        table: &object::read::elf::SectionTable<'a, Header>,
-    ) -> object::Result<()> {
-        let (headers, symbols) = (self.headers, self.symbols.symbols());
+    pub fn cut_off_room(&mut self) {
+        let is_room = |symbol: &&elf::Sym64<LE>| {
+            symbol.st_type() == elf::STT_NOTYPE
+                && symbol.st_size(LE) > 0
+                && symbol.name(LE, self.symbols.strings()) == Ok(b"__hotlink_room")
+        };
+        let Some(symbol) = self.symbols.symbols().par_iter().find_first(is_room) else { return };
+        let room = extent(symbol.st_value(LE), symbol.st_size(LE));
+        for section in self
+            .sections
+            .iter_mut()
+            .filter(|section| section.range.contains(&room.start) && section.range.end == room.end)
+        {
+            section.range.end = room.start;
+            section.bytes = &section.bytes[..(room.start - section.range.start) as usize];
+        }
+        self.sections.retain(|section| !section.range.is_empty());
+        self.room = Some(room);
+    }
+
+    pub fn read_relocations(&mut self) -> object::Result<()> {
+        let (file, table) = (self.file, self.table);
+        let (headers, symbols) = (table.iter().as_slice(), self.symbols.symbols());
         let resolve = |site, kind, symbol: u32, addend| {
             let symbol = symbols.get(symbol as usize).filter(|_| !NO_ADDRESS.contains(&kind))?;
             let section = headers.get(usize::from(symbol.st_shndx(LE).0))?;
@@ -128,7 +166,7 @@ impl<'a> Image<'a> {
         for raw in table.iter().filter(|raw| !has(raw, elf::SHF_ALLOC)) {
             let subject = headers.get(raw.sh_info(LE) as usize).filter(|raw| has(raw, elf::SHF_ALLOC));
             if let (Some(subject), elf::SHT_RELA | elf::SHT_CREL) = (subject, raw.sh_type(LE))
-                && table.section_name(LE, subject)? != b".eh_frame"
+                && !UNWIND_TABLES.contains(&table.section_name(LE, subject)?)
             {
                 subjects.push((subject.sh_addr(LE), raw));
             }
@@ -164,8 +202,9 @@ impl<'a> Image<'a> {
         self.header.e_type(LE) == elf::ET_DYN
     }
 
-    pub fn has_relocations(&self) -> bool {
-        !self.relocations.is_empty()
+    /// Whether an output says that it only added copies, and took none of the old code away.
+    pub fn keeps_old_code(&self) -> bool {
+        self.table.section_by_name(LE, b".hotlink.copied").is_some()
     }
 
     /// Whether the loader turns on AArch64's branch target identification.
@@ -173,7 +212,7 @@ impl<'a> Image<'a> {
         let features = || {
             let note = self.section_named(b".note.gnu.property")?.bytes;
             let mut properties =
-                NoteIterator::<Header>::new(LE, 8, note).ok()?.next().ok()??.gnu_properties(LE)?;
+                NoteIterator::<ElfHeader>::new(LE, 8, note).ok()?.next().ok()??.gnu_properties(LE)?;
             let is_wanted = |kind| kind == elf::GNU_PROPERTY_AARCH64_FEATURE_1_AND;
             properties
                 .find_map(|property| property.ok().filter(|it| is_wanted(it.pr_type())))?
@@ -214,9 +253,17 @@ impl<'a> Image<'a> {
         self.sections.iter().find(|section| section.name == name)
     }
 
+    pub fn reclaims(&self) -> bool {
+        !self.reclaimed.is_empty()
+    }
+
     pub fn has_reclaimed(&self, address: u64) -> bool {
         let index = self.reclaimed.partition_point(|stretch| stretch.end <= address);
         self.reclaimed.get(index).is_some_and(|stretch| stretch.contains(&address))
+    }
+
+    pub fn segment(&self, kind: elf::ProgramType) -> Option<&Segment<'a>> {
+        self.segments.iter().find(|segment| segment.kind == kind)
     }
 
     pub fn is_code(&self, address: u64) -> bool {
@@ -225,11 +272,13 @@ impl<'a> Image<'a> {
 
     /// The symbols that have an address, other than an assembler's temporary labels.
     pub fn symbols(&self) -> impl ParallelIterator<Item = Symbol<'a>> {
-        self.symbols.symbols().par_iter().filter_map(|raw| {
+        let symbols = if self.symbols.is_empty() { &self.dynamic_symbols } else { &self.symbols };
+        symbols.symbols().par_iter().filter_map(|raw| {
             let is_function = matches!(raw.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC);
-            has(self.headers.get(usize::from(raw.st_shndx(LE).0))?, elf::SHF_ALLOC).then_some(())?;
+            has(self.table.iter().as_slice().get(usize::from(raw.st_shndx(LE).0))?, elf::SHF_ALLOC)
+                .then_some(())?;
             let has_address = is_function || matches!(raw.st_type(), elf::STT_OBJECT | elf::STT_NOTYPE);
-            let name = raw.name(LE, self.symbols.strings()).unwrap_or_default();
+            let name = raw.name(LE, symbols.strings()).unwrap_or_default();
             (has_address && (raw.st_size(LE) > 0 || !name.starts_with(b".L"))).then(|| Symbol {
                 name,
                 range: extent(raw.st_value(LE), raw.st_size(LE)),
@@ -237,6 +286,12 @@ impl<'a> Image<'a> {
                 is_local: raw.is_local(),
             })
         })
+    }
+
+    /// The values of the symbols that belong to no section, such as those of a script's `ABSOLUTE`.
+    pub fn absolute_symbols(&self) -> impl Iterator<Item = u64> {
+        let all = self.symbols.iter().chain(self.dynamic_symbols.iter());
+        all.filter(|raw| raw.st_shndx(LE) == elf::SHN_ABS).map(|raw| raw.st_value(LE))
     }
 
     pub fn relocations_in(&self, range: Range<u64>) -> &[Relocation] {
@@ -254,12 +309,4 @@ pub fn within(relocations: &[Relocation], range: Range<u64>) -> &[Relocation] {
 
 fn has(section: &elf::SectionHeader64<LE>, flag: elf::SectionFlags) -> bool {
     section.sh_flags(LE).0 & flag.0 != 0
-}
-
-pub fn little_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
-}
-
-pub fn sign_extend(value: u64, bits: u32) -> u64 {
-    ((value << (64 - bits)) as i64 >> (64 - bits)) as u64
 }

@@ -1,21 +1,21 @@
-//! Cuts the old code into units: each function, and each gap between two.
+//! Cuts the old code into tiles: each function, and each gap between two.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::file::{ElfFile, Symbol};
 use super::frames::Frames;
-use super::image::{Image, Symbol};
 
-pub struct Unit {
+pub struct Tile {
     pub range: Range<u64>,
     /// Whether no symbol or FDE says that it is code. Most gaps are padding.
     pub is_gap: bool,
 }
 
-pub struct Units<'a> {
+pub struct Tiles<'a> {
     /// By address. They cover the code sections.
-    pub all: Vec<Unit>,
+    pub all: Vec<Tile>,
     /// By address.
     pub functions: Vec<Symbol<'a>>,
     /// The symbols outside code, by address.
@@ -24,19 +24,26 @@ pub struct Units<'a> {
     pub islands: Vec<Range<u64>>,
 }
 
-impl<'a> Units<'a> {
-    pub fn find(image: &Image<'a>, frames: &Frames) -> Self {
+impl<'a> Tiles<'a> {
+    /// If the file `may_be_stripped`, each FDE without a symbol stands for a function too.
+    pub fn find(image: &ElfFile<'a>, frames: &Frames, may_be_stripped: bool) -> Self {
         let mut symbols: Vec<Symbol> = image.symbols().collect();
         symbols.par_sort_by_key(|symbol| symbol.range.start);
         let (code, data): (Vec<_>, Vec<_>) =
             symbols.into_iter().partition(|symbol| image.is_code(symbol.range.start));
         let islands = islands(image, &code);
-        let functions: Vec<_> = code.into_iter().filter(|symbol| symbol.is_function).collect();
+        let mut functions: Vec<_> = code.into_iter().filter(|symbol| symbol.is_function).collect();
+        if may_be_stripped {
+            let nameless = |range| Symbol { name: b"", range, is_function: true, is_local: true };
+            functions.extend(frames.ranges().map(nameless));
+            functions.par_sort_by_key(|symbol| symbol.range.start);
+            functions.dedup_by(|next, last| next.name.is_empty() && next.range.start == last.range.start);
+        }
 
         let mut extents: Vec<_> =
             functions.iter().map(|symbol| symbol.range.clone()).chain(frames.ranges()).collect();
         extents.par_sort_unstable_by_key(|range| (range.start, !range.end));
-        let mut all: Vec<Unit> = Vec::new();
+        let mut all: Vec<Tile> = Vec::new();
         for section in image.sections.iter().filter(|section| section.is_code) {
             let position = |address| extents.partition_point(|range| range.start < address);
             cut(
@@ -45,20 +52,26 @@ impl<'a> Units<'a> {
                 &mut all,
             );
         }
-        Units { all, functions, objects: data.into_iter().map(|symbol| symbol.range).collect(), islands }
+        Tiles { all, functions, objects: data.into_iter().map(|symbol| symbol.range).collect(), islands }
     }
 
     pub fn index_at(&self, address: u64) -> Option<usize> {
-        let index = self.all.partition_point(|unit| unit.range.end <= address);
+        let index = self.all.partition_point(|tile| tile.range.end <= address);
         self.all.get(index)?.range.contains(&address).then_some(index)
     }
 
-    pub fn at(&self, address: u64) -> Option<&Unit> {
+    pub fn at(&self, address: u64) -> Option<&Tile> {
         Some(&self.all[self.index_at(address)?])
     }
 
     pub fn starts_at(&self, address: u64) -> bool {
-        self.at(address).is_some_and(|unit| unit.range.start == address)
+        self.at(address).is_some_and(|tile| tile.range.start == address)
+    }
+
+    /// Whether the code that runs up to `address` is the last of its tile, or the last before some data.
+    pub fn ends_at(&self, address: u64) -> bool {
+        self.is_island(address)
+            || self.at(address.wrapping_sub(1)).is_none_or(|tile| tile.range.end == address)
     }
 
     pub fn is_island(&self, address: u64) -> bool {
@@ -85,31 +98,31 @@ impl<'a> Units<'a> {
         self.function_before(address).filter(|symbol| symbol.range.start == address)
     }
 
-    /// Whether a compiler split the code at `address` off another function.
-    pub fn is_cold_fragment(&self, address: u64) -> bool {
-        self.function_at(address).is_none_or(|symbol| memchr::memmem::find(symbol.name, b".cold").is_some())
+    /// Whether a function starts at `address`, and not the cold part that a compiler split off another.
+    pub fn is_function(&self, address: u64) -> bool {
+        self.function_at(address).is_some_and(|symbol| memchr::memmem::find(symbol.name, b".cold").is_none())
     }
 }
 
-/// Overlapping extents form one unit. One without a size runs up to the next.
-fn cut(section: &Range<u64>, extents: &[Range<u64>], units: &mut Vec<Unit>) {
+/// Overlapping extents form one tile. One without a size runs up to the next.
+fn cut(section: &Range<u64>, extents: &[Range<u64>], tiles: &mut Vec<Tile>) {
     let mut end = section.start;
     for (index, extent) in extents.iter().enumerate() {
         let next = extents.get(index + 1).map_or(section.end, |next| next.start);
-        match units.last_mut() {
+        match tiles.last_mut() {
             Some(last) if extent.start < end => last.range.end = end.max(extent.end.min(section.end)),
             _ => {
                 let range = extent.start..if extent.is_empty() { next } else { extent.end.min(section.end) };
-                let both = [Unit { range: end..extent.start, is_gap: true }, Unit { range, is_gap: false }];
-                units.extend(both.into_iter().filter(|unit| !unit.range.is_empty()));
+                let both = [Tile { range: end..extent.start, is_gap: true }, Tile { range, is_gap: false }];
+                tiles.extend(both.into_iter().filter(|tile| !tile.range.is_empty()));
             }
         }
-        end = units.last().map_or(end, |last| last.range.end.max(end));
+        end = tiles.last().map_or(end, |last| last.range.end.max(end));
     }
-    units.extend((end < section.end).then_some(Unit { range: end..section.end, is_gap: true }));
+    tiles.extend((end < section.end).then_some(Tile { range: end..section.end, is_gap: true }));
 }
 
-fn islands(image: &Image, symbols: &[Symbol]) -> Vec<Range<u64>> {
+fn islands(image: &ElfFile, symbols: &[Symbol]) -> Vec<Range<u64>> {
     let is_mark = |symbol: &&Symbol| symbol.name.starts_with(b"$d") || symbol.name.starts_with(b"$x");
     let mut marks: Vec<_> =
         symbols.iter().filter(is_mark).map(|symbol| (symbol.range.start, symbol.name[1] == b'x')).collect();

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use gimli::{DwEhPe, EndianSlice, LittleEndian, Reader};
 
-use super::frames::digest;
-use super::image::Image;
+use super::file::ElfFile;
+use super::numbers::digest;
 
 pub struct CallSite {
     pub range: Range<u64>,
@@ -19,15 +19,15 @@ pub struct Handler {
     pub actions: u64,
 }
 
-struct Cursor<'a> {
+struct LsdaReader<'a> {
     rest: EndianSlice<'a, LittleEndian>,
     end: u64,
 }
 
-impl<'a> Cursor<'a> {
-    fn at(image: &Image<'a>, address: u64) -> Self {
+impl<'a> LsdaReader<'a> {
+    fn at(image: &ElfFile<'a>, address: u64) -> Self {
         let bytes = image.memory(address);
-        Cursor { rest: EndianSlice::new(bytes, LittleEndian), end: address + bytes.len() as u64 }
+        LsdaReader { rest: EndianSlice::new(bytes, LittleEndian), end: address + bytes.len() as u64 }
     }
 
     fn address(&self) -> u64 {
@@ -60,8 +60,8 @@ impl<'a> Cursor<'a> {
 }
 
 /// The call sites of the table at `address`, which describes `code`.
-pub fn read(image: &Image, address: u64, code: Range<u64>) -> Option<Vec<CallSite>> {
-    let mut cursor = Cursor::at(image, address);
+pub fn read(image: &ElfFile, address: u64, code: Range<u64>) -> Option<Vec<CallSite>> {
+    let mut cursor = LsdaReader::at(image, address);
     let pad_base = match cursor.encoding()? {
         gimli::DW_EH_PE_omit => code.start,
         encoding => cursor.read(encoding)?,
@@ -89,22 +89,22 @@ pub fn read(image: &Image, address: u64, code: Range<u64>) -> Option<Vec<CallSit
     Some(std::iter::from_fn(site).collect())
 }
 
-fn chain(image: &Image, mut record: u64, types: Option<(DwEhPe, u64)>) -> Option<u64> {
+fn chain(image: &ElfFile, mut record: u64, types: Option<(DwEhPe, u64)>) -> Option<u64> {
     const LONGEST: usize = 1 << 16;
     let type_numbered = |number: u64| {
         let (encoding, end) = types?;
         let size =
             if matches!(encoding.format(), gimli::DW_EH_PE_udata4 | gimli::DW_EH_PE_sdata4) { 4 } else { 8 };
-        let target = Cursor::at(image, end.checked_sub(number.checked_mul(size)?)?).read(encoding)?;
+        let target = LsdaReader::at(image, end.checked_sub(number.checked_mul(size)?)?).read(encoding)?;
         Some((encoding.is_indirect(), target))
     };
     let mut so_far = 0;
     for _ in 0..LONGEST {
-        let mut cursor = Cursor::at(image, record);
+        let mut cursor = LsdaReader::at(image, record);
         let selector = cursor.read(gimli::DW_EH_PE_sleb128)? as i64;
         so_far = digest((so_far, selector, (selector > 0).then(|| type_numbered(selector as u64))));
         if let (..0, Some((_, end))) = (selector, types) {
-            let mut list = Cursor::at(image, end.checked_add(!selector as u64)?);
+            let mut list = LsdaReader::at(image, end.checked_add(!selector as u64)?);
             while let number @ 1.. = list.read(gimli::DW_EH_PE_uleb128)? {
                 so_far = digest((so_far, type_numbered(number)));
             }

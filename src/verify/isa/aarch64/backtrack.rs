@@ -10,55 +10,13 @@
 
 use std::collections::VecDeque;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 
-use super::{AArch64, register};
-use crate::verify::Both;
-use crate::verify::image::{Image, sign_extend};
+use super::decode::{self, AArch64, SP, register};
+use crate::verify::both::Both;
+use crate::verify::isa::dispatch::{Addition, Dispatch, EntryLoad, Extension, History};
+use crate::verify::isa::insn::{Insn, Move, Registers};
 use crate::verify::isa::text::{Text, number};
-use crate::verify::isa::{Insn, Registers};
-
-/// What a walk has seen of a function, by old address.
-pub struct History<'h> {
-    pub images: Both<&'h Image<'h>>,
-    /// The instructions that may run just before one.
-    pub predecessors: &'h dyn Fn(u64) -> Vec<u64>,
-    /// The address that an instruction leaves in its result.
-    pub addresses: &'h HashMap<u64, Both<u64>>,
-    /// Where the edited instructions are now.
-    pub edits: &'h HashMap<u64, u64>,
-}
-
-pub struct Dispatch {
-    pub table: Both<u64>,
-    base: Both<u64>,
-    load: Both<Load>,
-    addition: Both<Addition>,
-    /// The old addresses of the load and the addition.
-    pub parts: [u64; 2],
-}
-
-#[derive(Clone, Copy, PartialEq)]
-struct Load {
-    result: Registers,
-    table: Registers,
-    index: (Registers, Extension),
-    size: u8,
-    is_signed: bool,
-    /// How many bits of the result it fills.
-    bits: u32,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-struct Addition {
-    result: Registers,
-    terms: [Registers; 2],
-    extension: Extension,
-    shift: u32,
-}
-
-/// How many bits of a register count, and whether they are signed.
-type Extension = (u32, bool);
 
 /// Reads `[EXTENSION] [AMOUNT]`.
 fn modifiers(words: &[&str]) -> (Extension, u32) {
@@ -70,8 +28,8 @@ fn modifiers(words: &[&str]) -> (Extension, u32) {
     )
 }
 
-impl Load {
-    fn parse(text: &Text) -> Option<Load> {
+impl EntryLoad {
+    fn parse(text: &Text) -> Option<EntryLoad> {
         let words: Vec<_> = text.words().collect();
         let [result, table, index, rest @ ..] = words.as_slice() else { return None };
         let (size, is_signed): (u8, _) = match text.mnemonic.as_str() {
@@ -85,7 +43,7 @@ impl Load {
         };
         let ((extension, shift), bits) = (modifiers(rest), if result.starts_with('w') { 32 } else { 64 });
         let (result, table, index) = (register(result)?, register(table)?, (register(index)?, extension));
-        (shift == size.ilog2()).then_some(Load { result, table, index, size, is_signed, bits })
+        (shift == size.ilog2()).then_some(EntryLoad { result, table, index, size, is_signed, bits })
     }
 }
 
@@ -101,58 +59,29 @@ impl Addition {
 }
 
 pub fn is_edit(old: &Text, new: &Text) -> bool {
-    let load = |text| Load::parse(text).map(|load| (load.result, load.table, load.index));
+    let load = |text| EntryLoad::parse(text).map(|load| (load.result, load.table, load.index));
     let addition = |text| Addition::parse(text).map(|addition| (addition.result, addition.terms));
     load(old).is_some() && load(old) == load(new) || addition(old).is_some() && addition(old) == addition(new)
 }
 
-impl Dispatch {
-    pub fn old_entry_size(&self) -> u64 {
-        self.load.old.size.into()
-    }
-
-    /// Whether only a compiler would write it. Its table is then of unknown length, and must have been copied.
-    pub fn is_compressed(&self) -> bool {
-        self.addition.old.shift != 0
-    }
-
-    /// Where each image jumps for an index.
-    pub fn targets(&self, images: Both<&Image>, index: u64) -> Option<Both<u64>> {
-        let target = |image: &Image, table: u64, base: u64, load: Load, addition: Addition| {
-            let extend = |value: u64, (bits, is_signed): Extension| match is_signed {
-                true => sign_extend(value, bits),
-                false => value & u64::MAX >> (64 - bits),
-            };
-            let entry = image.unsigned(table + index * u64::from(load.size), load.size)?;
-            let loaded =
-                extend(extend(entry, (8 * u32::from(load.size), load.is_signed)), (load.bits, false));
-            Some(base.wrapping_add(extend(loaded, addition.extension) << addition.shift))
-        };
-        Some(Both {
-            old: target(images.old, self.table.old, self.base.old, self.load.old, self.addition.old)?,
-            new: target(images.new, self.table.new, self.base.new, self.load.new, self.addition.new)?,
-        })
-    }
-}
-
-struct Search<'s> {
+struct Backtrack<'s> {
     decoder: &'s mut AArch64,
     history: &'s History<'s>,
 }
 
 /// One list for each addition that may yield the jump's target. A list has several members where control
 /// seems to come from a call that does not in fact return.
-pub fn find(decoder: &mut AArch64, history: &History, jump: &Insn) -> Vec<Vec<Dispatch>> {
-    let mut search = Search { decoder, history };
+pub fn dispatches(decoder: &mut AArch64, history: &History, jump: &Insn) -> Vec<Vec<Dispatch>> {
+    let mut search = Backtrack { decoder, history };
     let additions = search.sources(jump.address, jump.reads, 0);
     additions.into_iter().map(|address| search.through(address).unwrap_or_default()).collect()
 }
 
-impl Search<'_> {
+impl Backtrack<'_> {
     fn parse<T>(&self, old: u64, parse: fn(&Text) -> Option<T>) -> Option<Both<T>> {
         let images = self.history.images;
         let (image, new) = self.history.edits.get(&old).map_or((images.old, old), |&new| (images.new, new));
-        let read = |image, address| parse(&self.decoder.text(image, address)?);
+        let read = |image, address| parse(&self.decoder.listing(image, address)?);
         Some(Both { old: read(images.old, old)?, new: read(image, new)? })
     }
 
@@ -162,7 +91,7 @@ impl Search<'_> {
         let mut found = Vec::new();
         for (base, entry) in [(first, second), (second, first)] {
             for source in self.sources(address, entry, 0) {
-                let Some(load) = self.parse(source, Load::parse) else { continue };
+                let Some(load) = self.parse(source, EntryLoad::parse) else { continue };
                 let tables = self.addresses(source, load.old.table);
                 for base in self.addresses(address, base) {
                     let parts = [source, address];
@@ -190,13 +119,15 @@ impl Search<'_> {
         for writer in
             self.nearest(user, |decoder, address| decoder.single(image, address).writes & wanted != 0)
         {
-            let Some(text) = self.decoder.text(image, writer).filter(|_| depth < DEEPEST) else { continue };
-            let slots = stack_slots(&text, "ld");
+            let Some(text) = self.decoder.listing(image, writer).filter(|_| depth < DEEPEST) else {
+                continue;
+            };
+            let slots = stack_slots(&text, true);
             if let Some(&(_, slot)) = slots.iter().find(|(register, _)| *register == wanted) {
                 let stored = |decoder: &mut AArch64, address| {
                     let names_stack = decoder.single(image, address).reads & slot.0 != 0;
-                    let text = names_stack.then(|| decoder.text(image, address))??;
-                    Some(stack_slots(&text, "st").into_iter().find(|other| other.1 == slot)?.0)
+                    let text = names_stack.then(|| decoder.listing(image, address))??;
+                    Some(stack_slots(&text, false).into_iter().find(|other| other.1 == slot)?.0)
                 };
                 for store in self.nearest(writer, |decoder, address| stored(decoder, address).is_some()) {
                     let register = stored(self.decoder, store).unwrap_or(0);
@@ -228,18 +159,14 @@ impl Search<'_> {
     }
 }
 
-/// The registers that a load or store moves, each with its base register and offset.
-fn stack_slots(text: &Text, direction: &str) -> Vec<(Registers, (Registers, u64))> {
-    let count = match text.mnemonic.strip_prefix(direction) {
-        Some("r" | "ur") => 1,
-        Some("p") => 2,
-        _ => return Vec::new(),
+/// The registers that a load, or else a store, moves through the frame, each with its base register and offset.
+fn stack_slots(text: &Text, wants_loads: bool) -> Vec<(Registers, (Registers, u64))> {
+    const FRAME_BASES: Registers = SP | 1 << 29;
+    let slot = |step| match step {
+        Move::Load { to, base, offset, .. } if wants_loads => Some((to, (base, offset))),
+        Move::Store { from, base, offset } if !wants_loads => Some((from, (base, offset))),
+        _ => None,
     };
-    let words: Vec<_> = text.words().collect();
-    let slot = |index: usize| {
-        let base = words.get(count).filter(|base| matches!(**base, "sp" | "x29" | "fp"))?;
-        let offset = words.get(count + 1).map_or(Some(0), |word| number(word))?;
-        Some((register(words[index])?, (register(base)?, offset.wrapping_add(8 * index as u64))))
-    };
-    (0..count).filter_map(slot).collect()
+    let slots = decode::moves(text).into_iter().flatten().filter_map(slot);
+    slots.filter(|(_, (base, _))| base & FRAME_BASES != 0).collect()
 }

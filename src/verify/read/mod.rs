@@ -1,0 +1,14 @@
+//! Reads one ELF file: its memory, its unwind tables, and the extents of its functions.
+
+mod file;
+mod frames;
+mod lsda;
+mod numbers;
+mod sframe;
+mod tiles;
+
+pub use file::{ElfFile, Relocation, Section, Segment, within};
+pub use frames::{EhFrameBytes, Frames, Unwinder};
+pub use numbers::{digest, little_endian, sign_extend};
+pub use sframe::StackTraceTable;
+pub use tiles::{Tile, Tiles};

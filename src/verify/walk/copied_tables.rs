@@ -1,0 +1,44 @@
+//! Where each copied jump table ends, in a rewrite without relocations.
+//!
+//! The copies lie side by side, so one ends at the next address that the new code takes.
+
+use std::ops::Range;
+
+use crate::verify::isa::Usage;
+use crate::verify::operands::LatestHalves;
+use crate::verify::rewrite::Rewrite;
+
+#[derive(Default)]
+pub struct CopiedTables {
+    section: Range<u64>,
+    /// In order.
+    starts: Vec<u64>,
+}
+
+impl CopiedTables {
+    pub fn find(rewrite: &Rewrite) -> CopiedTables {
+        let image = rewrite.images.new;
+        let Some(section) = image.section_named(b".rodata.hotlink").filter(|_| rewrite.keeps_old_code) else {
+            return CopiedTables::default();
+        };
+        let (mut decoder, mut halves, mut starts) =
+            ((rewrite.new_decoder)(), LatestHalves::default(), Vec::new());
+        for code in image.sections.iter().filter(|code| code.is_code && rewrite.is_added(code.range.start)) {
+            let mut address = code.range.start;
+            while address < code.range.end {
+                let insn = decoder.decode(image, address);
+                let whole = insn.operand(Usage::Address).or(insn.operand(Usage::Constant));
+                starts.extend(halves.complete(&insn).or(whole).filter(|start| section.range.contains(start)));
+                address = insn.end();
+            }
+        }
+        starts.sort_unstable();
+        CopiedTables { section: section.range.clone(), starts }
+    }
+
+    /// How many entries the copy at `start` has, if it is one.
+    pub fn entries(&self, start: u64, entry_size: u64) -> Option<u64> {
+        let next = self.starts.get(self.starts.partition_point(|&other| other <= start));
+        self.section.contains(&start).then(|| (next.unwrap_or(&self.section.end) - start) / entry_size)
+    }
+}
