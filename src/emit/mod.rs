@@ -59,7 +59,7 @@ pub fn emit(
 
     code::write(program, layout, &data, &mut writer)?;
     references::patch(program, layout, &mut writer)?;
-    let bat = options.bat.then(|| bat::section(program, layout));
+    let bat = if options.bat { bat::sections(program, layout, options) } else { Vec::new() };
     for section in unloaded.into_iter().chain(code::list_reclaimed(program, layout)).chain(bat) {
         writer.set_unloaded(section);
     }

@@ -1,29 +1,25 @@
-//! Profiles: one model, readers and writers around it, and the way from its counts to a function's graph.
+//! Profiles: from a file of counts or samples to the counts on a function's graph.
 //!
-//! ```text
-//! file ─▶ format ─▶ model ─▶ bind ─▶ annotate ─▶ counts on a graph
-//!           ▼         ▲       stale    infer
-//!         trace ─▶ symbolize
-//! ```
+//! | Step | Job |
+//! |---|---|
+//! | `model` | The one form of a profile, and how it names functions and recognises blocks |
+//! | `counts`, `format` | Files: what instrumented programs write, and all others |
+//! | `load` | From any files to one profile. Addresses get their names from the binary that ran |
+//! | `matching` | From that profile to the program that is being linked, which may have changed since |
 
-mod annotate;
-pub mod bat;
-pub mod binary;
-mod bind;
-pub mod counts;
-mod format;
-mod gather;
-mod infer;
-mod load;
+mod fault;
 pub mod model;
-pub mod names;
-pub mod sketch;
-mod stale;
-mod symbolize;
-mod trace;
 
-pub use annotate::Staleness;
-pub use bind::{Binding, Fit};
+pub mod counts;
+pub mod format;
+
+mod gather;
+mod load;
+
+mod matching;
+
 pub use format::{Format, is_recording};
 pub use gather::symbol_order;
-pub use load::{Loaded, Loader, load};
+pub use load::{Binary, BinaryFile, Loaded, Loader, is_library, load};
+pub use matching::{Binding, Fit, Staleness};
+pub use model::{names, sketch};

@@ -1,5 +1,5 @@
 // A program with known counts: it classifies as many numbers as its argument says, one in 16 of them rare.
-// With NEXT_RELEASE its code shifts, and a function gets another name.
+// With NEXT_RELEASE its code shifts, and a function gets another name. With TAIL_CALLS it has more for passes to do.
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -44,7 +44,7 @@ KEEP unsigned classify(unsigned n) {
   return mix(n) + 1;
 }
 
-#ifdef __x86_64__
+#if defined __x86_64__ && !defined ONLY_C
 // `hop` starts with a block that only jumps, and `twice` runs into `once`, which is an entry of its own.
 __asm__(".text\n"
         ".globl hop; .type hop, @function\n"
@@ -63,9 +63,20 @@ unsigned hop(unsigned), twice(unsigned), once(unsigned);
 #define HAND_WRITTEN(n) 0
 #endif
 
+#ifdef TAIL_CALLS
+KEEP static unsigned deep(unsigned n) { return mix(n) + rand() / RAND_MAX; }
+KEEP static unsigned relay(unsigned n) { return n & 4 ? deep(n) : mix(n + 1); }
+KEEP static unsigned choose(unsigned n) { return n & 1 ? relay(n) : n % 3 ? n : deep(n + 2); }
+unsigned (*volatile pointer)(unsigned) = choose;
+KEEP static unsigned through_pointer(unsigned n) { return pointer(n); }
+#define MORE(n) (relay(mix(mix(n)) & 0) + relay(n) + through_pointer(n))
+#else
+#define MORE(n) 0
+#endif
+
 int main(int argc, char **argv) {
   unsigned sum = 0, count = atoi(argv[argc - 1]);
   for (unsigned n = 0; n < count; n++)
-    sum += classify(n) + HAND_WRITTEN(n);
+    sum += classify(n) + HAND_WRITTEN(n) + MORE(n);
   printf("%u\n", sum);
 }

@@ -20,9 +20,13 @@ pub struct App {
 impl App {
     /// Holds `app`, linked with `-q` at a fixed address.
     pub fn new(name: &str, arch: &'static str) -> Result<App> {
-        let app = App { folder: support::fresh_folder(&format!("profiles/{name}-{arch}"))?, arch };
+        let app = App::empty(name, arch)?;
         app.build("app", &["-no-pie"])?;
         Ok(app)
+    }
+
+    pub fn empty(name: &str, arch: &'static str) -> Result<App> {
+        Ok(App { folder: support::fresh_folder(&format!("profiles/{name}-{arch}"))?, arch })
     }
 
     pub fn build(&self, output: &str, flags: &[&str]) -> Result<()> {

@@ -62,7 +62,10 @@ fn perf2bolt_takes_our_note_and_finds_a_hash_for_every_block() -> Result<()> {
     app.hotlink("profile convert fast.txt --binary fast -o ours.fdata").finish()?;
 
     let (theirs, ours) = (app.read("theirs.fdata")?, app.read("ours.fdata")?);
-    assert_eq!(["classify", "rare"].map(|name| calls_to(&theirs, name)), [320, 20]);
+    // The note cannot tell of the calls that were inlined.
+    assert_eq!(["classify", "mix"].map(|name| calls_to(&theirs, name)), [320, 0]);
+    let printed = app.bolt("llvm-bolt", "app -o /dev/null -data theirs.fdata")?;
+    assert!(!printed.contains("invalid") && !printed.contains("stale"), "{printed}");
     assert_eq!(["classify", "rare", "hop", "twice"].map(|name| calls_to(&ours, name)), [320, 20, 320, 320]);
     let yaml = app.read("theirs.yaml")?;
     assert!(

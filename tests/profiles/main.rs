@@ -3,6 +3,8 @@
 mod app;
 mod bolt;
 mod commands;
+mod neighbours;
+mod production;
 mod sampled;
 mod stale;
 #[path = "../support/mod.rs"]

@@ -74,3 +74,24 @@ fn a_rebuilt_binary_is_noticed_without_a_build_id() -> Result<()> {
     // BOLT's command lines name the sampled binary as their input.
     app.hotlink("bolt kept -o fast -data=perf.data").finish().map(drop)
 }
+
+#[test]
+fn a_stripped_program_is_sampled_and_its_profile_serves_with_and_without_symbols() -> Result<()> {
+    let app = App::empty("perf-stripped", ARCH)?;
+    // Without symbols, only code with unwind tables is found.
+    app.build("app", &["-DONLY_C"])?;
+    app.command("strip", "-o stripped app").finish()?;
+    for name in ["app", "stripped"] {
+        app.command("perf", &format!("{RECORD} -o {name}.data ./{name} 10000000")).finish()?;
+        app.hotlink(&format!("profile convert {name}.data -o {name}.hlprof")).finish()?;
+    }
+    let listed = app.hotlink("profile show stripped.hlprof").succeed()?;
+    assert!(listed.contains(" function.") && !listed.contains("classify"), "{listed}");
+
+    let cases = [("stripped", "stripped.data"), ("stripped", "app.hlprof"), ("app", "stripped.hlprof")];
+    for (input, profile) in cases {
+        app.hotlink(&format!("rewrite {input} -o fast --profile {profile} --require 95")).finish()?;
+        assert_eq!(app.command("./fast", "1000").succeed()?, app.command("./app", "1000").succeed()?);
+    }
+    Ok(())
+}

@@ -51,7 +51,7 @@ fn losing_more_than_half_of_a_profile_is_a_warning() -> Result<()> {
         )?;
         let printed = support::text(&app.hotlink("rewrite app -o fast --profile app.fdata").finish()?.stderr);
         assert_eq!(
-            printed.contains("warning: 75% of the profile's weight matches no code"),
+            printed.contains("warning: fast: 75% of the profile's weight matches no code"),
             warns,
             "{printed}"
         );

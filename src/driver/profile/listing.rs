@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::profile::binary::Binary;
+use crate::profile::Binary;
 use crate::profile::model::{Location, Profile};
 use crate::profile::names::readable;
 
@@ -19,7 +19,7 @@ struct Line {
 
 pub fn of(profile: &Profile, function: u32, binary: Option<&Binary>) -> Result<String> {
     let mut lines: BTreeMap<u32, Line> = BTreeMap::new();
-    // A rewritten binary no longer has the code that the offsets speak of.
+    // A binary with only BOLT's note no longer has the code that the offsets speak of.
     if let Some(binary) = binary.filter(|binary| binary.translation.is_empty()) {
         let instructions = disassemble(profile, function, binary)?.into_iter();
         lines.extend(
@@ -70,16 +70,14 @@ fn disassemble(profile: &Profile, function: u32, binary: &Binary) -> Result<Vec<
     let disassembler = crate::arch::disassembler(&binary.image)?;
     let text_of = |insn: &crate::arch::Insn| {
         let offset = sketch.offset_of(insn.address);
-        let bytes = binary.image.bytes_from(insn.address).get(..insn.len.into()).unwrap_or_default();
+        let bytes = binary.code_from(insn.address).get(..insn.len.into()).unwrap_or_default();
         let decoded = disassembler.disasm_all(bytes, offset.into()).ok();
         let parts: Vec<String> = decoded
             .iter()
             .flat_map(|decoded| decoded.iter())
             .map(|part| {
-                let callee = binary
-                    .names
-                    .routine_at(insn.target)
-                    .filter(|_| insn.is_direct() && !sketch.is_local_jump(insn));
+                let callee =
+                    binary.callee_of(insn).filter(|_| insn.is_direct() && !sketch.is_local_jump(insn));
                 let operands = callee.map(|callee| readable(binary.names.routines[callee].name));
                 format!(
                     "{} {}",

@@ -3,12 +3,13 @@
 mod listing;
 mod show;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use super::files;
-use crate::profile::{Format, Loader};
+use super::messages::note;
+use crate::profile::{Format, Loader, is_library, is_recording};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -49,8 +50,15 @@ fn convert(Convert { inputs, weighted_input, binary, output }: &Convert) -> Resu
         .with_context(|| format!("{} must end in .hlprof, .fdata or .yaml", output.display()))?;
     let plain = inputs.iter().map(|path| (1.0, path.as_path()));
     let weighted = weighted_input.iter().map(|(weight, path)| (*weight, path.as_path()));
+    let read: Vec<&Path> = plain.clone().chain(weighted.clone()).map(|(_, path)| path).collect();
+    // A sum may replace one of its terms, but a recording or a binary holds more than the sum does.
+    let precious = read.into_iter().filter(|path| is_recording(path)).chain(binary.as_deref());
+    files::refuse_overwriting(&[output], &Vec::from_iter(precious))?;
     let loader = Loader { binary: binary.as_deref(), ..Loader::default() };
-    let (profile, _) = loader.load(plain.chain(weighted))?;
+    let (profile, found) = loader.load(plain.chain(weighted))?;
+    if let Some(library) = found.filter(|file| binary.is_none() && is_library(file.path())) {
+        note(&format!("took the busiest file, {}; name another with --binary", library.path().display()));
+    }
     files::replace(output, &format.write(&profile)?, 0o666)
 }
 

@@ -7,10 +7,9 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use super::listing;
-use crate::profile::Loader;
-use crate::profile::binary::BinaryFile;
 use crate::profile::model::{Profile, total};
 use crate::profile::names::{readable, symbol_name};
+use crate::profile::{BinaryFile, Loader};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,13 +31,12 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let loader = Loader { binary: arguments.binary.as_deref(), ..Loader::default() };
-    let (profile, binary) = loader.load([(1.0, arguments.profile.as_path())].into_iter())?;
+    let (profile, file) = loader.load([(1.0, arguments.profile.as_path())].into_iter())?;
     let text = match &arguments.function {
         None => hottest(&profile, arguments.top),
         Some(name) => {
             let functions = functions_called(&profile, name);
             ensure!(!functions.is_empty(), "{} has no function called {name}", arguments.profile.display());
-            let file = binary.as_deref().map(BinaryFile::open).transpose()?;
             let binary = file.as_ref().map(BinaryFile::parse).transpose()?;
             let listings = functions.iter().map(|&function| listing::of(&profile, function, binary.as_ref()));
             listings.collect::<Result<Vec<_>>>()?.join("\n")

@@ -13,7 +13,7 @@ use rayon::prelude::*;
 use super::{Account, Description, Header, Index, MAGIC, MOST_SLABS, Record, VERSION, id_of};
 use crate::base::sorted::Starts;
 use crate::elf::integer;
-use crate::profile::binary::fault;
+use crate::profile::fault::fault;
 use crate::profile::model::{Branch, Function, Location, Profile, Shape, increase, total};
 use crate::{Error, Result};
 

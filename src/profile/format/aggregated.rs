@@ -1,8 +1,8 @@
 //! BOLT's pre-aggregated text: branches, straight runs and samples by link-time address.
 
-use super::Fault;
 use super::text::{Fields, expected, for_each_line, hex};
-use crate::profile::trace::{ELSEWHERE, Trace};
+use crate::profile::fault::Fault;
+use crate::profile::model::trace::{ELSEWHERE, Trace};
 
 pub fn read(text: &[u8]) -> Result<Trace, Fault> {
     let mut trace = Trace::default();

@@ -2,7 +2,7 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Fault;
+use crate::profile::fault::Fault;
 use crate::profile::model::{Location, Profile};
 
 pub const MAGIC: &[u8; 6] = b"HLPROF";

@@ -1,8 +1,10 @@
 //! The file formats of profiles, told apart by their content.
 
 mod aggregated;
+pub mod bat;
 mod fdata;
 mod hlprof;
+pub mod origins;
 mod perf;
 #[cfg(test)]
 mod tests;
@@ -13,11 +15,12 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-pub use perf::Recorded;
+pub use perf::{Recorded, measure};
 
 use super::counts;
+use super::fault::Fault;
 use super::model::Profile;
-use super::trace::Trace;
+use super::model::trace::Trace;
 use crate::{Error, Result};
 
 /// What a profile's file holds.
@@ -115,21 +118,4 @@ fn holds_samples(profile: &Profile) -> Result<bool, Fault> {
         ));
     }
     Ok(!profile.samples.is_empty())
-}
-
-/// What is wrong with a profile's content.
-#[derive(Debug, PartialEq, Eq)]
-struct Fault {
-    line: Option<usize>,
-    cause: String,
-}
-
-impl Fault {
-    fn new(cause: impl ToString) -> Fault {
-        Fault { line: None, cause: cause.to_string() }
-    }
-
-    fn in_file(self, path: &Path) -> Error {
-        Error::Profile { path: path.into(), line: self.line, cause: self.cause }
-    }
 }

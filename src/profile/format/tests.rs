@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::profile::model::Location;
-use crate::profile::trace::{ELSEWHERE, Taken};
+use crate::profile::model::trace::{ELSEWHERE, Taken};
 
 const FDATA: &str = "\
 1 a\\ b/file.c/1 4 1 a\\ b/file.c/1 1c 2 30

@@ -2,7 +2,7 @@
 
 use memchr::{memchr, memchr_iter, memchr3};
 
-use super::Fault;
+use crate::profile::fault::Fault;
 
 /// Calls `parse` on each line of `text[range]` that is not blank, and numbers the line that it rejects.
 pub fn for_each_line<'a>(

@@ -7,7 +7,8 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 
 use zstd::stream::raw::{Decoder, Operation};
 
-use super::{Cursor, Fault};
+use super::cursor::Cursor;
+use crate::profile::fault::Fault;
 
 pub const HEADER_ATTR: u32 = 64;
 const TRACING_DATA: u32 = 66;

@@ -4,13 +4,19 @@
 //! that moment, and records from different processors are not in time order. Sorting them would take memory
 //! in proportion to the recording. So the file is streamed twice: once for the few records that change an
 //! address space, and once for the samples, which are summed by file and offset as they pass.
+//!
+//! The crate `linux-perf-data` does not serve here. It drops branch stacks, and it allocates whatever size a file
+//! claims, so that a damaged recording would abort the linker.
 
 mod container;
+mod cursor;
+mod event;
 mod records;
 mod spaces;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::{Read, Seek};
 use std::os::unix::ffi::OsStrExt;
@@ -18,9 +24,10 @@ use std::path::PathBuf;
 
 use foldhash::HashMap;
 
-use super::Fault;
-use crate::profile::trace::{ELSEWHERE, Trace};
+use crate::profile::fault::Fault;
+use crate::profile::model::trace::{ELSEWHERE, Trace};
 use container::Container;
+pub use event::measure;
 use records::{Change, Events, Mapping, Record, Sample};
 use spaces::{Region, Spaces};
 
@@ -32,8 +39,8 @@ pub struct Recorded {
     pub path: PathBuf,
     /// At most 20 bytes, perhaps padded with zeros.
     pub build_id: Option<Vec<u8>>,
-    /// The offset and length of a part that was mapped as code.
-    pub mapped: (u64, u64),
+    /// The offset and length of each part that was mapped as code.
+    pub mappings: BTreeSet<(u64, u64)>,
     pub trace: Trace,
 }
 
@@ -43,18 +50,19 @@ pub fn read(file: impl Read + Seek) -> Result<Vec<Recorded>, Fault> {
     let mut changes = Vec::new();
     let mut build_ids = HashMap::default();
     container.for_each_record(|record| {
-        match events.parse(&record, false)? {
+        match events.survey(&record)? {
             Record::Change { time, pid, change } => changes.push((time, pid, change)),
             Record::BuildId { path, id } => drop(build_ids.insert(path, id)),
-            Record::Sample(_) | Record::Other => {}
+            Record::Other => {}
         }
         Ok(())
     })?;
 
     changes.sort_by_key(|&(time, ..)| time);
     let (spaces, mut files) = replay(changes, &build_ids);
+    let event = events.most_useful().ok_or_else(no_samples)?;
     container.for_each_record(|record| {
-        if let Record::Sample(sample) = events.parse(&record, true)? {
+        if let Some(sample) = events.sample_of(event, &record)? {
             add_sample(&mut files, &spaces, &sample);
         }
         Ok(())
@@ -62,11 +70,15 @@ pub fn read(file: impl Read + Seek) -> Result<Vec<Recorded>, Fault> {
 
     files.retain(|file| file.trace.weight() > 0);
     if files.is_empty() {
-        return Err(Fault::new("the recording has no samples in any program"));
+        return Err(no_samples());
     }
     files.sort_by_cached_key(|file| std::cmp::Reverse(file.trace.weight()));
-    files.iter_mut().for_each(|file| file.trace.events = events.names().map(String::from).collect());
+    files.iter_mut().for_each(|file| file.trace.events = [event.name()].into());
     Ok(files)
+}
+
+fn no_samples() -> Fault {
+    Fault::new("the recording has no samples in any program")
 }
 
 fn replay(
@@ -84,15 +96,10 @@ fn replay(
                 let build_id = build_id.or_else(|| build_ids.get(&path).cloned());
                 let file = *numbers.entry((path, build_id)).or_insert_with_key(|(path, build_id)| {
                     let path = OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into();
-                    let mapped = (offset, length);
-                    files.push(Recorded {
-                        path,
-                        build_id: build_id.clone(),
-                        mapped,
-                        trace: Trace::default(),
-                    });
+                    files.push(Recorded { path, build_id: build_id.clone(), ..Recorded::default() });
                     files.len() - 1
                 });
+                files[file].mappings.insert((offset, length));
                 spaces.map(time, pid, Region { start, length, offset, file });
             }
         }
@@ -121,35 +128,5 @@ fn add_sample(files: &mut [Recorded], spaces: &Spaces, sample: &Sample) {
             files[file].trace.add_branch(offset, ELSEWHERE, 1, branch.mispredicted.into());
         }
         run_end = from;
-    }
-}
-
-/// Takes little-endian fields off the front of a record.
-#[derive(Clone, Copy)]
-struct Cursor<'a>(&'a [u8]);
-
-impl<'a> Cursor<'a> {
-    fn bytes(&mut self, length: u64) -> Result<&'a [u8], Fault> {
-        self.0.split_off(..length as usize).ok_or_else(|| Fault::new("a record is too short for its fields"))
-    }
-
-    fn words(&mut self, count: u64) -> Result<&'a [u8], Fault> {
-        self.bytes(count.saturating_mul(8))
-    }
-
-    fn number(&mut self, length: u64) -> Result<u64, Fault> {
-        Ok(self.bytes(length)?.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
-    }
-
-    fn u32(&mut self) -> Result<u32, Fault> {
-        self.number(4).map(|value| value as u32)
-    }
-
-    fn u64(&mut self) -> Result<u64, Fault> {
-        self.number(8)
-    }
-
-    fn string(&self) -> Vec<u8> {
-        self.0.iter().copied().take_while(|&byte| byte != 0).collect()
     }
 }

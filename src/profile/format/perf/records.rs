@@ -3,7 +3,9 @@
 use foldhash::HashMap;
 
 use super::container::{HEADER_ATTR, HEADER_BUILD_ID, RawRecord};
-use super::{Cursor, Fault};
+use super::cursor::Cursor;
+use super::event::{Sampled, has_every_branch};
+use crate::profile::fault::Fault;
 
 const MMAP: u32 = 1;
 const COMM: u32 = 3;
@@ -11,6 +13,8 @@ const FORK: u32 = 7;
 const SAMPLE: u32 = 9;
 const MMAP2: u32 = 10;
 
+const MISC_MODE: u16 = 0b111;
+const MISC_MODE_KERNEL: u16 = 1;
 const MISC_COMM_IS_EXEC: u16 = 1 << 13;
 const MISC_MMAP_IS_DATA: u16 = 1 << 13;
 const MISC_MMAP_HAS_BUILD_ID: u16 = 1 << 14;
@@ -37,12 +41,10 @@ const READ_GROUP: u64 = 1 << 3;
 const READ_ID_AND_LOST: u64 = 1 << 2 | 1 << 4;
 
 const FLAG_SAMPLE_ID_ALL: u64 = 1 << 18;
-/// The stack holds the open calls, not the latest branches.
-const BRANCH_CALL_STACK: u64 = 1 << 11;
 const BRANCH_HAS_INDEX: u64 = 1 << 17;
 
-pub enum Record<'a> {
-    Sample(Sample<'a>),
+/// What is not a sample.
+pub enum Record {
     Change { time: u64, pid: u32, change: Change },
     BuildId { path: Vec<u8>, id: Vec<u8> },
     Other,
@@ -88,7 +90,7 @@ impl Sample<'_> {
 
 #[derive(Clone, Copy)]
 struct Event {
-    name: Option<&'static str>,
+    sampled: Sampled,
     sample_type: u64,
     read_format: u64,
     /// Whether records other than samples end in an ID and a time.
@@ -111,21 +113,29 @@ impl Event {
 pub struct Events {
     all: Vec<Event>,
     by_id: HashMap<u64, Event>,
+    /// How many samples each has that can tell something about a program.
+    samples: HashMap<Sampled, u64>,
 }
 
 impl Events {
-    pub fn names(&self) -> impl Iterator<Item = &'static str> {
-        self.all.iter().filter_map(|event| event.name)
+    /// Different events have no common scale, so only one is read.
+    pub fn most_useful(&self) -> Option<Sampled> {
+        let best =
+            self.samples.iter().max_by_key(|&(&sampled, &count)| (sampled.usefulness(), count, sampled));
+        best.map(|(&sampled, _)| sampled)
     }
 
-    /// Parses either the samples or all other records.
-    pub fn parse<'a>(&mut self, record: &RawRecord<'a>, samples: bool) -> Result<Record<'a>, Fault> {
-        if (record.kind == SAMPLE) != samples {
-            return Ok(Record::Other);
-        }
+    /// Takes note of events and counts their samples. Returns what else a record says.
+    pub fn survey(&mut self, record: &RawRecord) -> Result<Record, Fault> {
         let fields = &mut Cursor(record.body);
         let (pid, change) = match record.kind {
-            SAMPLE => return self.sample(record).map(Record::Sample),
+            SAMPLE => {
+                let sampled = self.event_of(record)?.sampled;
+                if sampled.has_branches || record.misc & MISC_MODE != MISC_MODE_KERNEL {
+                    *self.samples.entry(sampled).or_default() += 1;
+                }
+                return Ok(Record::Other);
+            }
             HEADER_ATTR => return self.add(record.body).map(|()| Record::Other),
             HEADER_BUILD_ID => {
                 let (_pid, id) = (fields.u32()?, fields.bytes(24)?);
@@ -153,16 +163,10 @@ impl Events {
         let (sample_type, read_format, flags) = (fields.u64()?, fields.u64()?, fields.u64()?);
         let (attribute, ids) = body.split_at_checked(size as usize).unwrap_or((body, &[]));
         let branch_type = attribute.get(72..80).map_or(Ok(0), |field| Cursor(field).u64())?;
-        let name = match (kind, config as u32) {
-            (0, 0) => Some("cycles"),
-            (0, 1) => Some("instructions"),
-            (0, 4) => Some("branches"),
-            (1, 0) => Some("cpu-clock"),
-            (1, 1) => Some("task-clock"),
-            _ => None,
-        };
+        let sampled =
+            Sampled::new(kind, config, sample_type & BRANCH_STACK != 0 && has_every_branch(branch_type));
         let has_trailers = flags & FLAG_SAMPLE_ID_ALL != 0;
-        let event = Event { name, sample_type, read_format, has_trailers, branch_type };
+        let event = Event { sampled, sample_type, read_format, has_trailers, branch_type };
         self.by_id.extend(ids.as_chunks().0.iter().map(|&id| (u64::from_le_bytes(id), event)));
         self.all.push(event);
         Ok(())
@@ -200,15 +204,19 @@ impl Events {
         Cursor(&record.body[record.body.len().saturating_sub(from_end)..]).u64()
     }
 
-    fn sample<'a>(&self, record: &RawRecord<'a>) -> Result<Sample<'a>, Fault> {
-        let event = self.event_of(record)?;
+    pub fn sample_of<'a>(
+        &self,
+        sampled: Sampled,
+        record: &RawRecord<'a>,
+    ) -> Result<Option<Sample<'a>>, Fault> {
+        let event = (record.kind == SAMPLE).then(|| self.event_of(record)).transpose()?;
+        let Some(event) = event.filter(|event| event.sampled == sampled) else { return Ok(None) };
         let fields = &mut Cursor(record.body);
         let mut optional = |field| if event.has(field) { fields.u64() } else { Ok(0) };
         let (_, address, pid, time) =
             (optional(IDENTIFIER)?, optional(IP)?, optional(TID)? as u32, optional(TIME)?);
-        let has_stack = event.has(BRANCH_STACK) && event.branch_type & BRANCH_CALL_STACK == 0;
-        let stack = if has_stack { branch_stack(&event, fields)? } else { &[] };
-        Ok(Sample { time: if self.is_timed() { time } else { record.number }, pid, address, stack })
+        let stack = if sampled.has_branches { branch_stack(&event, fields)? } else { &[] };
+        Ok(Some(Sample { time: if self.is_timed() { time } else { record.number }, pid, address, stack }))
     }
 }
 

@@ -110,3 +110,45 @@ fn a_truncated_file_is_refused_and_a_damaged_one_gains_no_samples() {
         assert!(files.iter().flat_map(samples).map(|(_, count)| count).sum::<u64>() <= 4);
     }
 }
+
+/// An event with this ID, whose samples start with it.
+fn event(id: u64, kind: u64, config: u64, branch_filter: Option<u64>) -> Vec<u8> {
+    let sample_type = 1 << 16 | if branch_filter.is_some() { SAMPLE_TYPE } else { 0b111 };
+    let filter = branch_filter.unwrap_or(0);
+    record(64, 0, &bytes(&[kind | 80 << 32, config, 0, sample_type, 0, 0, 0, 0, 0, filter, id]))
+}
+
+/// What is read of `/app`, if each event has one sample, at the offset of its ID.
+fn trace_of(events: &[Vec<u8>]) -> Trace {
+    let samples = (1..=events.len() as u64)
+        .map(|id| record(9, 0, &bytes(&[id, 0x7000 + id, 1, 2, 2, 0x7030, 0x7040, 0, 0x7008, 0x7020, 0])));
+    let map = map(1, 1, 0x7000, b"/app\0\0\0\0");
+    let file = [MAGIC, &bytes(&[16]), &events.concat(), &map, &samples.collect::<Vec<_>>().concat()].concat();
+    read_bytes(&file).unwrap().remove(0).trace
+}
+
+#[test]
+fn a_filtered_branch_stack_gives_only_its_sample() {
+    let (user, kernel, any, calls, returns, conditional, call_stack) = (1, 2, 8, 16, 32, 1 << 10, 1 << 11);
+    for filter in [user | calls | returns, user | conditional, user | call_stack, kernel | any] {
+        let trace = trace_of(&[event(1, 0, 0, Some(filter))]);
+        assert!(trace.branches.is_empty() && trace.runs.is_empty() && trace.samples.len() == 1, "{filter}");
+    }
+    for filter in [any, user | any, user | kernel | any | calls] {
+        assert_eq!(trace_of(&[event(1, 0, 0, Some(filter))]).runs.len(), 1, "{filter}");
+    }
+}
+
+#[test]
+fn of_different_events_only_the_most_useful_is_read() {
+    let read = |events: &[Vec<u8>]| {
+        let trace = trace_of(events);
+        let ids: BTreeSet<u64> = trace.samples.keys().map(|offset| offset - 0x2000).collect();
+        (Vec::from_iter(ids), Vec::from_iter(trace.events).join(" "))
+    };
+    let (page_faults, clock) = (event(1, 1, 2, None), event(2, 1, 0, None));
+    assert_eq!(read(&[page_faults.clone(), clock.clone()]), (vec![2], "cpu-clock".into()));
+    assert_eq!(read(&[page_faults, clock, event(3, 0, 4, Some(8))]), (vec![3], "branches".into()));
+    let on_two_kinds_of_core = [event(1, 0, 4 << 32, None), event(2, 0, 8 << 32, None), event(3, 0, 3, None)];
+    assert_eq!(read(&on_two_kinds_of_core), (vec![1, 2], "cycles".into()));
+}

@@ -2,6 +2,11 @@
 //!
 //! Serialized, these types are the `.hlprof` format: a change to a field needs a new format version.
 
+pub mod identity;
+pub mod names;
+pub mod sketch;
+pub mod trace;
+
 use std::collections::BTreeSet;
 
 use rayon::prelude::*;

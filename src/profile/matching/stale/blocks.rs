@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 
 use crate::arch::Flow;
+use crate::profile::model::sketch::Sketch;
 use crate::profile::model::{BlockShape, Profile};
-use crate::profile::sketch::Sketch;
 
 /// How many blocks to either side of its expected place a block is looked for.
 const WINDOW: usize = 32;

@@ -3,28 +3,28 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::habits::{self, Looks};
+use super::habits::{self, Habits, Looks};
 use super::tally::Tally;
 use super::timing;
 use crate::arch::Flow;
 use crate::ir::{BlockId, CallCount, Destination, Edge, Exit, Graph, JumpTable};
-use crate::profile::bind::Binding;
-use crate::profile::infer::{self, Estimate, Evidence, Jump, Timing};
+use crate::profile::matching::infer::{self, Estimate, Evidence, Jump, Timing};
+use crate::profile::matching::pairing::Pairing;
 use crate::profile::model::total;
 use crate::program::Program;
 
 /// An interpreter has hundreds of jumps to hundreds of labels. Each jump is credited with the hottest few.
 const MOST_SHARED_TARGETS: usize = 8;
 
-pub fn apply(binding: &Binding, program: &Program, graph: &mut Graph, tally: Tally) {
+pub fn apply(pairing: &Pairing, habits: &Habits, program: &Program, graph: &mut Graph, tally: Tally) {
     let is_sampled = tally.is_sampled();
     if !is_sampled {
         tally.apply(graph);
     }
-    let mut problem = Problem::new(binding, program, graph, &tally);
+    let mut problem = Problem::new(pairing, program, graph, &tally);
     let counts = if is_sampled {
         for (id, looks) in habits::branches(program, graph) {
-            let (taken, share) = (problem.first_jumps[id.index()], binding.habits.predict(&looks));
+            let (taken, share) = (problem.first_jumps[id.index()], habits.predict(&looks));
             problem.jumps[taken].expected_share = Some(share);
             problem.jumps[taken + 1].expected_share = Some(1.0 - share);
         }
@@ -51,12 +51,12 @@ pub fn apply(binding: &Binding, program: &Program, graph: &mut Graph, tally: Tal
 
 /// The conditional branches that a function's samples say something about, and how often each is taken.
 pub fn observe_branches(
-    binding: &Binding,
+    pairing: &Pairing,
     program: &Program,
     graph: &Graph,
     tally: &Tally,
 ) -> Vec<(Looks, Estimate)> {
-    let problem = Problem::new(binding, program, graph, tally);
+    let problem = Problem::new(pairing, program, graph, tally);
     let estimates = infer::estimates(&problem.blocks, &problem.jumps);
     let observe = |(id, looks): (BlockId, Looks)| (looks, estimates[problem.first_jumps[id.index()]]);
     habits::branches(program, graph)
@@ -85,9 +85,9 @@ struct Hub {
 }
 
 impl Problem {
-    fn new(binding: &Binding, program: &Program, graph: &Graph, tally: &Tally) -> Problem {
+    fn new(pairing: &Pairing, program: &Program, graph: &Graph, tally: &Tally) -> Problem {
         let is_sampled = tally.is_sampled();
-        let timings = if is_sampled { timing::of_blocks(binding, program, graph, tally) } else { Vec::new() };
+        let timings = if is_sampled { timing::of_blocks(pairing, program, graph, tally) } else { Vec::new() };
         let block = |(id, is_unlikely): (BlockId, bool)| {
             let (block, known) = (&graph[id], &tally.blocks[id.index()]);
             let evidence = match known.carried {

@@ -1,56 +1,20 @@
-//! BOLT's address translation (BAT): a note in the output that says where each piece of moved code came from,
-//! so that a profile of the optimized program can serve the next link.
-
-pub mod note;
-
-pub use note::SECTION;
+//! Looks addresses up in BOLT's note. It serves files that BOLT or an older hotlink wrote; newer ones have a table
+//! of origins, which says more.
 
 use std::ops::Range;
 
-use super::model::{BlockShape, Shape};
-use crate::elf::Image;
-use crate::program::Function;
-use note::{Entry, Kind, Note, Part};
-
-/// Sections that only a rewrite adds.
-const MARKS_OF_A_REWRITE: [&str; 2] = [".text.hotlink", ".note.bolt_info"];
-
-/// A function's code in the order in which input offsets count it: from its entry, then its other fragments.
-/// BOLT has no way to name those, so they get the offsets past the function's end.
-fn numbered_ranges(function: &Function) -> impl Iterator<Item = Range<u64>> {
-    let entry = function.address();
-    let main = function.fragments.iter().find(|range| range.contains(&entry)).map(|range| entry..range.end);
-    let before_entry =
-        move |range: &Range<u64>| range.start..if range.contains(&entry) { entry } else { range.end };
-    main.into_iter().chain(function.fragments.iter().map(before_entry))
-}
-
-pub fn address_at(function: &Function, mut offset: u64) -> Option<u64> {
-    numbered_ranges(function).find_map(|range| {
-        let address = range.start + offset;
-        offset = offset.saturating_sub(range.end - range.start);
-        range.contains(&address).then_some(address)
-    })
-}
-
-pub fn offset_of(function: &Function, address: u64) -> Option<u32> {
-    let mut passed = 0;
-    numbered_ranges(function).find_map(|range| {
-        let start = passed;
-        passed += range.end - range.start;
-        range.contains(&address).then(|| (start + address - range.start) as u32)
-    })
-}
+use crate::profile::format::bat::{Entry, Kind, Note, Part};
+use crate::profile::model::{BlockShape, Shape};
 
 /// A note, read for looking up output addresses.
 #[derive(Default)]
 pub struct Translation {
-    functions: Vec<Origin>,
+    functions: Vec<Source>,
     /// By address, each with an index into `functions`.
     parts: Vec<(usize, Part)>,
 }
 
-struct Origin {
+struct Source {
     /// Of the hot part, whose symbol has the function's name.
     address: u64,
     shape: Shape,
@@ -60,27 +24,15 @@ struct Origin {
 #[derive(Clone, Copy)]
 pub struct PartMap<'a> {
     part: &'a Part,
-    origin: &'a Origin,
+    source: &'a Source,
 }
 
 impl Translation {
-    pub fn of(image: &Image) -> Result<Translation, &'static str> {
-        match image.section_named(SECTION) {
-            Some(section) => {
-                Note::decode(section.bytes).map(Translation::new).ok_or("its BAT note is damaged")
-            }
-            None if MARKS_OF_A_REWRITE.iter().any(|name| image.section_named(name).is_some()) => {
-                Err("it was optimized without the `bat` option, so its addresses cannot be traced back")
-            }
-            None => Ok(Translation::default()),
-        }
-    }
-
-    fn new(note: Note) -> Translation {
+    pub fn new(note: Note) -> Translation {
         let mut this = Translation { functions: Vec::new(), parts: note.cold_parts };
         for (index, function) in note.functions.into_iter().enumerate() {
             let shape = Shape { hash: function.hash, block_count: function.block_count, ..Shape::default() };
-            this.functions.push(Origin { address: function.hot_part.address, shape });
+            this.functions.push(Source { address: function.hot_part.address, shape });
             this.parts.push((index, function.hot_part));
         }
         this.parts.sort_by_key(|(_, part)| part.address);
@@ -96,7 +48,7 @@ impl Translation {
                 }
             }));
         }
-        for Origin { shape, .. } in &mut this.functions {
+        for Source { shape, .. } in &mut this.functions {
             shape.blocks.sort_by_key(|block| block.offset);
             shape.blocks.dedup_by_key(|block| block.offset);
         }
@@ -111,18 +63,18 @@ impl Translation {
     pub fn part_in(&self, symbol: &Range<u64>) -> Option<PartMap<'_>> {
         let (function, part) =
             self.parts.get(self.parts.partition_point(|(_, part)| part.address < symbol.start))?;
-        symbol.contains(&part.address).then(|| PartMap { part, origin: &self.functions[*function] })
+        symbol.contains(&part.address).then(|| PartMap { part, source: &self.functions[*function] })
     }
 }
 
 impl PartMap<'_> {
     pub fn function_address(&self) -> u64 {
-        self.origin.address
+        self.source.address
     }
 
     /// Of the function before it was rewritten.
     pub fn shape(&self) -> &Shape {
-        &self.origin.shape
+        &self.source.shape
     }
 
     /// The input offset of the instruction at `address`. Instructions may have grown and jumps been added, so

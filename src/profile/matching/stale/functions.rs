@@ -4,6 +4,7 @@
 //! hash, or else among the callees of a function that called it.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
@@ -11,8 +12,8 @@ use rayon::prelude::*;
 use crate::arch::Arch;
 use crate::elf::Image;
 use crate::profile::model::Profile;
-use crate::profile::names::{Names, stem};
-use crate::profile::sketch::Sketch;
+use crate::profile::model::names::{Names, Routine, is_made_up, stem};
+use crate::profile::model::sketch::Sketch;
 
 /// Of many functions with one stem, such as the instances of a generic, only the closest in size are compared.
 const MOST_CANDIDATES: usize = 16;
@@ -63,7 +64,8 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn by_stem(&mut self, open: &[u32], guesses: &[Option<u64>]) {
-        let stem_of = |number: u32| stem(&self.profile.functions[number as usize].name);
+        let profile = self.profile;
+        let stem_of = |number: u32| stem(&profile.functions[number as usize].name);
         let mut groups: HashMap<_, Vec<u64>> =
             open.iter().map(|&number| (stem_of(number), Vec::new())).collect();
         let symbols: Vec<_> = self.names.all().collect();
@@ -71,40 +73,58 @@ impl Search<'_> {
         for (stem, address) in stems.filter(|(stem, _)| groups.contains_key(stem)).collect::<Vec<_>>() {
             groups.entry(stem).or_default().push(address);
         }
+        // By size. Two versions of a function may both be in the profile, so a sole candidate is never used up.
+        let unclaimed = |(stem, addresses): (_, Vec<u64>)| {
+            let is_sole = addresses.len() == 1;
+            let free = addresses.into_iter().filter(|address| is_sole || !self.claimed.contains(address));
+            (stem, (is_sole, free.map(|address| (self.size_at(address), address)).collect()))
+        };
+        let mut groups: HashMap<_, (bool, BTreeSet<(u64, u64)>)> =
+            groups.into_iter().map(unclaimed).collect();
         for (&number, &guess) in open.iter().zip(guesses) {
-            let mut candidates = groups[&stem(&self.profile.functions[number as usize].name)].clone();
-            // Two versions of a function may both be in the profile.
-            if candidates.len() > 1 {
-                candidates.retain(|address| Some(*address) == guess || !self.claimed.contains(address));
-            }
+            let Some((is_sole, group)) = groups.get_mut(&stem_of(number)) else { continue };
             let size = self.old_size(number);
-            candidates.sort_by_cached_key(|&address| {
-                (Some(address) != guess, self.size_at(address).abs_diff(size), address)
-            });
-            self.claim_likest(number, candidates, 0.0);
+            let smaller = group.range(..(size, 0)).rev().take(MOST_CANDIDATES);
+            let mut nearest: Vec<_> = smaller.chain(group.range((size, 0)..).take(MOST_CANDIDATES)).collect();
+            nearest.sort_by_key(|&&(other, address)| (other.abs_diff(size), address));
+            let others = nearest.into_iter().map(|&(_, address)| address);
+            let others = others
+                .filter(|address| Some(*address) != guess && (*is_sole || !self.claimed.contains(address)));
+            self.claim_likest(number, guess.into_iter().chain(others).collect(), 0.0);
+            if let Some(home) = self.homes[number as usize].filter(|_| !*is_sole) {
+                group.remove(&(self.size_at(home), home));
+            }
         }
     }
 
     fn by_hash(&mut self, open: &[u32]) {
         let shape_of =
             |number: u32| self.profile.functions[number as usize].shape.as_ref().map(|shape| (number, shape));
-        let mut wanted: Vec<_> = open
+        let wanted: Vec<_> = open
             .iter()
             .filter(|&&number| self.homes[number as usize].is_none())
             .filter_map(|&number| shape_of(number))
             .collect();
-        wanted.retain(|(_, shape)| shape.size >= LEAST_DISTINCTIVE_SIZE);
         let sizes: HashSet<u64> = wanted.iter().map(|(_, shape)| shape.size.into()).collect();
-        let ranges = self.names.routines.par_iter().rev().map(|routine| &routine.range);
-        let candidates = ranges.filter(|range| {
+        let candidates = self.names.routines.par_iter().rev().filter(|Routine { range, .. }| {
             sizes.contains(&(range.end - range.start)) && !self.claimed.contains(&range.start)
         });
-        let hashed: Vec<_> =
-            candidates.map(|range| (self.draw(range.start).shape.hash, range.start)).collect();
-        let mut by_hash = HashMap::from_iter(hashed);
+        let mut by_hash = HashMap::<u64, Vec<&Routine>>::default();
+        for (hash, routine) in
+            candidates.map(|it| (self.draw(it.range.start).shape.hash, it)).collect::<Vec<_>>()
+        {
+            by_hash.entry(hash).or_default().push(routine);
+        }
         for (number, shape) in wanted {
-            self.homes[number as usize] = by_hash.remove(&shape.hash);
-            self.claimed.extend(self.homes[number as usize]);
+            let Some(alike) = by_hash.get_mut(&shape.hash) else { continue };
+            // Where one side is stripped, the names say nothing against a match.
+            let old_name = &self.profile.functions[number as usize].name;
+            let is_only_nameless =
+                matches!(alike[..], [only] if is_made_up(only.name) || is_made_up(old_name));
+            if shape.size >= LEAST_DISTINCTIVE_SIZE || is_only_nameless {
+                self.homes[number as usize] = alike.pop().map(|routine| routine.range.start);
+                self.claimed.extend(self.homes[number as usize]);
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::model::{BlockShape, Shape};
+use super::{BlockShape, Shape};
 use crate::arch::{Arch, Fingerprint, Flow, Insn};
 use crate::ir::Graph;
 use crate::program::Program;

@@ -1,8 +1,12 @@
-//! The encoding of BOLT's address translation note. Nearly every number is a LEB128 difference from the last.
+//! The encoding of BOLT's address translation (BAT) note, which says where each block of moved code came from.
+//! Nearly every number is a LEB128 difference from the last.
+
+use std::ops::Range;
 
 use gimli::{EndianSlice, LittleEndian, Reader, leb128};
 
 use crate::profile::model::BlockShape;
+use crate::program;
 
 pub const SECTION: &str = ".note.bolt_bat";
 const OWNER: &[u8; 8] = b"BOLT\0\0\0\0";
@@ -109,6 +113,33 @@ impl Note {
         }
         Some(note)
     }
+}
+
+/// A function's code in the order in which input offsets count it: from its entry, then its other fragments.
+/// BOLT has no way to name those, so they get the offsets past the function's end.
+fn numbered_ranges(function: &program::Function) -> impl Iterator<Item = Range<u64>> {
+    let entry = function.address();
+    let main = function.fragments.iter().find(|range| range.contains(&entry)).map(|range| entry..range.end);
+    let before_entry =
+        move |range: &Range<u64>| range.start..if range.contains(&entry) { entry } else { range.end };
+    main.into_iter().chain(function.fragments.iter().map(before_entry))
+}
+
+pub fn address_at(function: &program::Function, mut offset: u64) -> Option<u64> {
+    numbered_ranges(function).find_map(|range| {
+        let address = range.start + offset;
+        offset = offset.saturating_sub(range.end - range.start);
+        range.contains(&address).then_some(address)
+    })
+}
+
+pub fn offset_of(function: &program::Function, address: u64) -> Option<u32> {
+    let mut passed = 0;
+    numbered_ranges(function).find_map(|range| {
+        let start = passed;
+        passed += range.end - range.start;
+        range.contains(&address).then(|| (start + address - range.start) as u32)
+    })
 }
 
 #[derive(Default)]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
-use super::model::total;
+use super::total;
 
 /// Stands for any address in another file.
 pub const ELSEWHERE: u64 = u64::MAX;

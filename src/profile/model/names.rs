@@ -10,8 +10,10 @@ use foldhash::{HashMap, HashSet};
 use object::elf;
 use rayon::prelude::*;
 
+use crate::Options;
 use crate::base::sorted::starting_in;
 use crate::elf::{Image, Symbol};
+use crate::program::made_up_stem;
 
 /// The extent of a function symbol, joined with any that start inside it.
 #[derive(Clone, Debug)]
@@ -33,17 +35,31 @@ pub struct Names<'a> {
     globals: HashMap<&'a [u8], u64>,
     /// Namesakes, in the order of their numbers.
     locals: HashMap<&'a [u8], Vec<Local<'a>>>,
+    /// Where a name has several locals, those of each file, in the order of their numbers.
+    namesakes_in_file: HashMap<(&'a [u8], &'a [u8]), Vec<Symbol>>,
+    /// By symbol, the file and the number of each of those.
+    numbers: HashMap<u32, (&'a [u8], usize)>,
+    /// By address, the routines that [`Names::before_rewrite`] has put back.
+    spellings: HashMap<u64, &'a [u8]>,
 }
 
 impl<'a> Names<'a> {
     pub fn of(image: &Image<'a>) -> Names<'a> {
-        // Addresses in a rewritten image are not the input's, and the symbol table's order is the nearest thing.
-        let is_rewritten = image.section_named(super::bat::SECTION).is_some();
-        Names::numbered_by(image, |symbol| if is_rewritten { 0 } else { symbol.address })
+        Names::numbered_by(image, |symbol| symbol.address)
     }
 
-    /// For a link with [`super::symbol_order`], in the order of the inputs, which a plain link usually keeps.
-    pub fn of_gathered(image: &Image<'a>) -> Names<'a> {
+    /// Addresses in a rewritten image are not the input's, and the symbol table's order is the nearest thing.
+    pub fn of_rewritten(image: &Image<'a>) -> Names<'a> {
+        Names::numbered_by(image, |_| 0)
+    }
+
+    /// Of the image that a link is about to rewrite.
+    pub fn of_input(image: &Image<'a>, options: &Options) -> Names<'a> {
+        if options.is_gathered { Names::of_gathered(image) } else { Names::of(image) }
+    }
+
+    /// For a link with [`crate::profile::symbol_order`], in the order of the inputs, which a plain link usually keeps.
+    fn of_gathered(image: &Image<'a>) -> Names<'a> {
         Names::numbered_by(image, |symbol| symbol.section.map_or(0, |index| image.sections[index].address))
     }
 
@@ -59,8 +75,44 @@ impl<'a> Names<'a> {
             }
         }
         names.locals.values_mut().for_each(|namesakes| namesakes.sort_by_key(|local| rank(&local.symbol)));
+        names.number_namesakes();
         names.join_routines();
         names
+    }
+
+    /// Turns the names of a rewritten image into those of its input. `moved` has the extents and spellings that
+    /// the moved routines had there.
+    pub fn before_rewrite(
+        mut self,
+        moved: impl Iterator<Item = (Range<u64>, &'a [u8])>,
+        is_kept: impl Fn(u64) -> bool,
+    ) -> Names<'a> {
+        self.routines.retain(|routine| is_kept(routine.range.start));
+        self.globals.retain(|_, address| is_kept(*address));
+        for (range, spelled) in moved {
+            self.globals.insert(spelled, range.start);
+            self.spellings.insert(range.start, spelled);
+            let symbol = Symbol::default();
+            self.routines.push(Routine { range, name: symbol_name(spelled), symbol });
+        }
+        self.routines.par_sort_unstable_by_key(|routine| routine.range.start);
+        for next in 1..self.routines.len() {
+            let start = self.routines[next].range.start;
+            let before = &mut self.routines[next - 1].range;
+            before.end = before.end.min(start);
+        }
+        self
+    }
+
+    fn number_namesakes(&mut self) {
+        for (&name, namesakes) in self.locals.iter().filter(|(_, namesakes)| namesakes.len() > 1) {
+            for (position, &Local { file, symbol }) in (1..).zip(namesakes) {
+                let in_file = self.namesakes_in_file.entry((name, file)).or_default();
+                in_file.push(symbol);
+                self.numbers
+                    .insert(symbol.index, (file, if file.is_empty() { position } else { in_file.len() }));
+            }
+        }
     }
 
     fn add(&mut self, image: &Image<'a>, symbol: Symbol, file: &'a [u8]) {
@@ -107,28 +159,18 @@ impl<'a> Names<'a> {
 
     /// Whether only its number tells a local from another.
     pub fn has_namesakes(&self, spelled: &[u8]) -> bool {
-        let count = |(name, file, _): LocalName| {
-            Some(
-                self.locals
-                    .get(name)?
-                    .iter()
-                    .filter(|local| file.is_none_or(|file| local.file == file))
-                    .count(),
-            )
-        };
-        split_local(spelled).and_then(count).is_some_and(|count| count > 1)
+        split_local(spelled).is_some_and(|(name, file, _)| self.local(name, file, 2).is_some())
     }
 
     /// A local with namesakes gets the form with the file, which is the less likely to change between releases.
     pub fn spell(&self, routine: &Routine) -> Box<[u8]> {
-        let namesakes = self.locals.get(routine.name).map_or(&[][..], Vec::as_slice);
-        let Some(position) = namesakes.iter().position(|local| local.symbol.index == routine.symbol.index)
-        else {
+        if let Some(&spelled) = self.spellings.get(&routine.range.start) {
+            return spelled.into();
+        }
+        if !routine.symbol.is_local() {
             return routine.name.into();
-        };
-        let file = if namesakes.len() > 1 { namesakes[position].file } else { &[] };
-        let number =
-            namesakes[..=position].iter().filter(|local| file.is_empty() || local.file == file).count();
+        }
+        let (file, number) = self.numbers.get(&routine.symbol.index).copied().unwrap_or((&[], 1));
         let separator = if file.is_empty() { "" } else { "/" };
         [routine.name, b"/", file, format!("{separator}{number}").as_bytes()].concat().into()
     }
@@ -137,13 +179,22 @@ impl<'a> Names<'a> {
     pub fn find(&self, spelled: &[u8]) -> Option<u64> {
         self.globals.get(spelled).copied().or_else(|| {
             let (name, file, number) = split_local(spelled)?;
-            let mut namesakes =
-                self.locals.get(name)?.iter().filter(|local| file.is_none_or(|file| local.file == file));
-            namesakes
-                .nth(number.checked_sub(1)?)
-                .filter(|local| local.symbol.is_function())
-                .map(|local| local.symbol.address)
+            self.local(name, file, number).filter(Symbol::is_function).map(|symbol| symbol.address)
         })
+    }
+
+    /// Numbers count from 1, within the file if one is given.
+    fn local(&self, name: &[u8], file: Option<&[u8]>, number: usize) -> Option<Symbol> {
+        let (namesakes, index) = (self.locals.get(name)?, number.checked_sub(1)?);
+        match file {
+            Some(file) if namesakes.len() > 1 => {
+                self.namesakes_in_file.get(&(name, file))?.get(index).copied()
+            }
+            _ => namesakes
+                .get(index)
+                .filter(|local| file.is_none_or(|file| local.file == file))
+                .map(|local| local.symbol),
+        }
     }
 
     /// Every function symbol's name and address, aliases included, in no order.
@@ -185,6 +236,12 @@ impl Stems {
         Stems(own.into_par_iter().map(|name| xxhash_rust::xxh3::xxh3_64(&stem(name))).collect())
     }
 
+    /// For files without names: the sizes of functions that follow each other.
+    pub fn of_sizes(names: &Names) -> Stems {
+        let size = |routine: &Routine| routine.range.end - routine.range.start;
+        Stems(names.routines.windows(2).map(|pair| size(&pair[0]) << 32 ^ size(&pair[1])).collect())
+    }
+
     /// The share that two programs have in common, counted from the side where it is smaller.
     pub fn agreement(&self, other: &Stems) -> f64 {
         self.0.intersection(&other.0).count() as f64 / self.0.len().max(other.0.len()).max(1) as f64
@@ -205,6 +262,11 @@ pub fn symbol_name(spelled: &[u8]) -> &[u8] {
     split_local(spelled).map_or(spelled, |(name, ..)| name)
 }
 
+/// Whether a function of a stripped file was given this name for want of a symbol.
+pub fn is_made_up(spelled: &[u8]) -> bool {
+    made_up_stem(symbol_name(spelled)).is_some()
+}
+
 /// Demangled, and safe to print.
 pub fn readable(spelled: &[u8]) -> String {
     let name = String::from_utf8_lossy(symbol_name(spelled));
@@ -215,12 +277,13 @@ pub fn readable(spelled: &[u8]) -> String {
 }
 
 /// A name without what changes from build to build: the number of a local, the suffixes of a compiler's
-/// clones (`.llvm.123`, `.lto_priv.0`, `.isra.0`) and Rust's hashes. A part of a function keeps its own stem.
+/// clones (`.llvm.123`, `.lto_priv.0`, `.isra.0`), Rust's hashes, and the address in a made-up name. A part of a function keeps its own stem.
 pub fn stem(spelled: &[u8]) -> Cow<'_, [u8]> {
     const CLONES: [&str; 5] = [".llvm.", ".lto_priv.", ".__uniq.", ".constprop.", ".isra."];
     // A rewrite leaves that suffix on code that it copied.
     let name = symbol_name(spelled);
     let name = name.strip_suffix(b".org").unwrap_or(name);
+    let name = made_up_stem(name).unwrap_or(name);
     let Ok(text) = str::from_utf8(name) else { return name.into() };
     let may_be_rust = text.starts_with("_R") || (text.starts_with("_ZN") && text.contains("17h"));
     let demangled = may_be_rust.then(|| rustc_demangle::try_demangle(text).ok()).flatten();

@@ -8,10 +8,10 @@ use rayon::prelude::*;
 
 use super::bat::PartMap;
 use super::binary::Binary;
-use super::model::{Branch, Function, Location, Profile, Sample};
-use super::sketch::Sketch;
-use super::trace::{Taken, Trace};
 use crate::arch::{Flow, Insn};
+use crate::profile::model::sketch::Sketch;
+use crate::profile::model::trace::{Taken, Trace};
+use crate::profile::model::{Branch, Function, Location, Profile, Sample};
 
 pub fn symbolize(trace: &Trace, binary: &Binary) -> Profile {
     let symbolizer = Symbolizer::new(trace, binary);
@@ -93,7 +93,7 @@ impl<'a> Symbolizer<'a> {
         let mut cases: HashMap<usize, Vec<u64>> = touched.map(|routine| (routine, Vec::new())).collect();
         for &(from, to) in trace.branches.keys() {
             if let Some(routine) = names.routine_at(to).filter(|&at| names.routines[at].range.contains(&from))
-                && binary.arch.fingerprint(binary.image.bytes_from(from), from).0.flow == Flow::IndirectJump
+                && binary.arch.fingerprint(binary.code_from(from), from).0.flow == Flow::IndirectJump
             {
                 cases.entry(routine).or_default().push(to);
             }

@@ -7,8 +7,8 @@
 use super::tally::Tally;
 use crate::arch::{Effects, Flow, Insn, Op};
 use crate::ir::{BlockId, Graph};
-use crate::profile::bind::Binding;
-use crate::profile::infer::Timing;
+use crate::profile::matching::infer::Timing;
+use crate::profile::matching::pairing::Pairing;
 use crate::program::Program;
 
 // Durations, in that of an arithmetic instruction.
@@ -22,10 +22,10 @@ const ARRIVAL_BY_FALLING: f64 = 0.7;
 const UNSAMPLED_CALLEE: f64 = 20.0;
 
 /// By block.
-pub fn of_blocks(binding: &Binding, program: &Program, graph: &Graph, tally: &Tally) -> Vec<Timing> {
+pub fn of_blocks(pairing: &Pairing, program: &Program, graph: &Graph, tally: &Tally) -> Vec<Timing> {
     let insns = &graph.code.insns;
     let effects = program.arch.effects(program.image, insns);
-    let is_unsampled = |id| binding.weight_of(id) == 0;
+    let is_unsampled = |id| pairing.weight_of(id) == 0;
     let timing = |(id, arrival): (BlockId, f64)| {
         let steps = graph[id].steps.iter().filter_map(|step| step.input());
         let terminator = graph[id].terminator.and_then(|insn| graph.code.index_of(insn.address));

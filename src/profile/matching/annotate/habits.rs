@@ -12,7 +12,7 @@ use foldhash::HashMap;
 
 use crate::arch::{Fingerprint, Flow};
 use crate::ir::{Block, BlockId, Edge, Exit, Graph};
-use crate::profile::infer::Estimate;
+use crate::profile::matching::infer::Estimate;
 use crate::program::Program;
 
 const DESCRIPTIONS: usize = 8;

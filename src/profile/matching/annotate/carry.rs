@@ -1,19 +1,36 @@
 //! Carries the counts of a function that has changed over to the blocks that can be recognised.
 
+use std::ops::Add;
+
+use super::member::Member;
 use super::tally::{Tally, block_starting_at};
-use super::{Member, Staleness};
 use crate::arch::Flow;
 use crate::ir::Graph;
-use crate::profile::bind::Binding;
+use crate::profile::matching::pairing::Pairing;
+use crate::profile::matching::stale::blocks::{Outline, pair};
+use crate::profile::model::sketch::Sketch;
 use crate::profile::model::{Branch, increase, total};
-use crate::profile::sketch::Sketch;
-use crate::profile::stale::blocks::{Outline, pair};
+
+/// How much of a profile's weight was about code that has changed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Staleness {
+    /// Carried over to blocks that were recognised.
+    pub inferred: u64,
+    pub lost: u64,
+}
+
+impl Add for Staleness {
+    type Output = Staleness;
+    fn add(self, other: Staleness) -> Staleness {
+        Staleness { inferred: total([self.inferred, other.inferred]), lost: total([self.lost, other.lost]) }
+    }
+}
 
 pub fn over(member: &Member, graph: &Graph, tally: &mut Tally) -> Staleness {
-    let Member { binding, program, number, home } = *member;
-    let Binding { profile, names, weights, .. } = binding;
+    let Member { pairing, program, number, home } = *member;
+    let Pairing { profile, names, weights, .. } = pairing;
     let sketch = member.sketch(graph);
-    let old = Outline::of_profile(profile, number, |callee| binding.home(callee));
+    let old = Outline::of_profile(profile, number, |callee| pairing.home(callee));
     let partners = pair(&old, &Outline::of_sketch(&sketch, |address| names.starts_routine(address)));
     let start_of = |new: usize| home + u64::from(sketch.shape.blocks[new].offset);
 
@@ -50,7 +67,7 @@ pub fn over(member: &Member, graph: &Graph, tally: &mut Tally) -> Staleness {
                 to.inspect(|&to| increase(&mut flows[to].inflow, branch.count));
                 partners[from].map(start_of).zip(to.and_then(|to| partners[to]).map(start_of))
             } else {
-                partners[from].and_then(|new| indirect_call(binding, &sketch, new, branch))
+                partners[from].and_then(|new| indirect_call(pairing, &sketch, new, branch))
             };
             match ends.and_then(|(from, to)| tally.route(program, graph, (Some(from), Some(to)), true)) {
                 Some(route) => tally.add(route, branch.count),
@@ -79,8 +96,8 @@ struct OldFlow {
 
 /// The new site and target of a call that the new block can only make through its one indirect call. Direct
 /// calls need no carrying, since they run as often as their block.
-fn indirect_call(binding: &Binding, sketch: &Sketch, block: usize, call: &Branch) -> Option<(u64, u64)> {
-    let callee = binding.home(call.to.function)?;
+fn indirect_call(pairing: &Pairing, sketch: &Sketch, block: usize, call: &Branch) -> Option<(u64, u64)> {
+    let callee = pairing.home(call.to.function)?;
     let insns = sketch.insns_of(block);
     let mut sites = insns.iter().filter(|insn| insn.flow == Flow::IndirectCall);
     let site = sites.next().filter(|_| sites.next().is_none())?;
