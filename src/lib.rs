@@ -93,20 +93,21 @@ fn run(image: Image, options: &Options) -> Result<Output> {
         clock.stage("read image", || RecoveredSymbols::new(&image, &*arch, &frames, debug_file.as_ref()));
     let image = symbols.lend_to(image);
     let plan = Plan::new(&image, options).map_err(|error| first_fault(error, options))?;
-    let (program, profiles) = clock.stage("find functions and read profiles", || {
-        rayon::join(|| Program::new(&image, &*arch, &frames, &plan), || profile::load(options, Some(&image)))
+    let (found, profiles) = clock.stage("find functions and read profiles", || {
+        let find = |plan: &Plan| Program::new(&image, &*arch, &frames, plan);
+        rayon::join(|| plan.or_more_cautious(&image, options, find), || profile::load(options, Some(&image)))
     });
-    let (profiles, program) = match (profiles?, program) {
+    let (profiles, (plan, program)) = match (profiles?, found) {
         (_, Err(Error::Declined(cause))) if image.has_emitted_relocations() => {
             return run_without_relocations(image.bytes, options, &cause);
         }
-        (profiles, program) => (profiles, program?),
+        (profiles, found) => (profiles, found?),
     };
     let dependencies =
         profiles.dependencies.iter().cloned().chain(debug_file.map(|file| file.path)).collect();
     let debug = clock.stage("read debug info", || DebugInfo::read(&image, &options.host));
 
-    let Moves { mut bodies, startup, counters, account, warnings } =
+    let Moves { bodies, startup, counters, mut account, warnings } =
         match (options.shuffle, &options.instrument) {
             (Some(seed), _) => pipeline::shuffle(&program, options, seed, &mut clock)?,
             (_, Some(folder)) => pipeline::instrument(&program, options, folder, &mut clock)?,
@@ -118,10 +119,10 @@ fn run(image: Image, options: &Options) -> Result<Output> {
             }
             _ => Moves::default(),
         };
-    debug.keep_cold_code_above_entries(&program, &mut bodies);
 
     let layout =
         clock.stage("assign addresses", || Layout::new(&program, &plan, options, bodies, startup))?;
+    account.left.extend(&layout.withdrawn);
     let debug = clock.stage("update debug info", || debug.update(&program, &layout))?;
     let bytes = image.bytes;
     let stamp = account.stamp(&program, &layout, options);

@@ -31,7 +31,7 @@ pub struct Options {
     #[arg(long)]
     pub hugify: bool,
 
-    /// Put new code where moved functions were, without stubs [default: if the linker gathered them]
+    /// Put new code where moved functions were, without stubs [default: in a link with a profile]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub use_old_text: Option<bool>,
 
@@ -113,11 +113,6 @@ impl Options {
     /// One setting may cover a build's instrumented and optimized links, so `hugify` alone is no error.
     pub(crate) fn wants_huge_pages(&self) -> bool {
         self.hugify && (self.shuffle.is_some() || !self.profile.is_empty())
-    }
-
-    /// Start-up code for counters or huge pages counts on the new segment.
-    pub(crate) fn reclaims(&self) -> bool {
-        self.use_old_text.unwrap_or(self.is_gathered) && !self.hugify && self.instrument.is_none()
     }
 }
 

@@ -1,8 +1,12 @@
 //! Reads a linked ELF image without copying it, and finds room in it for what a rewrite adds.
 
 pub mod build_id;
+mod header_table;
+mod identity;
+mod loads;
 mod plan;
 mod relocation;
+mod room;
 mod symbol;
 
 use std::ops::Range;
@@ -11,14 +15,19 @@ use object::LittleEndian as LE;
 use object::elf;
 use object::read::elf::{FileHeader, SectionHeader};
 
-pub use plan::{Access, HUGE_PAGE, Hole, PROGRAM_HEADER_SIZE, Plan};
+pub use loads::Loads;
+pub use plan::{Access, CANNOT_FOLLOW, HUGE_PAGE, Plan};
 pub use relocation::Relocation;
+pub use room::{ROOM_SYMBOL, Room};
 pub use symbol::{Symbol, SymbolTable};
 
 use crate::{Error, Result};
 use relocation::RelocationTable;
 
+/// Holds the new code that is not in the place of old code.
 pub const CODE_SECTION: &str = ".text.hotlink";
+/// Holds what did not fit the room.
+pub const OVERFLOW_SECTION: &str = ".text.hotlink.more";
 
 /// Addresses above this are refused, so that no sum of an address and a size overflows.
 const ADDRESS_LIMIT: u64 = 1 << 56;
@@ -30,6 +39,7 @@ pub struct Image<'a> {
     pub sections: Vec<Section<'a>>,
     pub symbols: SymbolTable<'a>,
     pub dynamic_symbols: SymbolTable<'a>,
+    pub room: Option<Room>,
     /// The `-q` relocations of each section.
     relocations: Vec<RelocationTable<'a>>,
     /// The sections that have both an address and bytes, by address.
@@ -85,6 +95,10 @@ impl Segment {
     pub fn file_range(&self) -> Range<u64> {
         self.offset..self.offset + self.file_size
     }
+
+    pub fn memory_range(&self) -> Range<u64> {
+        self.address..self.address + self.memory_size
+    }
 }
 
 impl Section<'_> {
@@ -136,7 +150,9 @@ impl<'a> Image<'a> {
             return Err(Error::Declined("the file is neither an executable nor a shared object".into()));
         }
         let segments = parse_segments(header, bytes)?;
-        let sections = parse_sections(header, bytes)?;
+        let mut sections = parse_sections(header, bytes)?;
+        let symbols = SymbolTable::parse(&sections, elf::SHT_SYMTAB)?;
+        let room = Room::take(&symbols, &segments, &mut sections);
         let mut loaded: Vec<_> = sections
             .iter()
             .filter(|section| section.is_allocated() && !section.bytes.is_empty())
@@ -146,7 +162,8 @@ impl<'a> Image<'a> {
         let image = Image {
             bytes,
             header,
-            symbols: SymbolTable::parse(&sections, elf::SHT_SYMTAB)?,
+            symbols,
+            room: None,
             dynamic_symbols: SymbolTable::parse(&sections, elf::SHT_DYNSYM)?,
             relocations: RelocationTable::parse_emitted(&sections)?,
             segments,
@@ -154,7 +171,7 @@ impl<'a> Image<'a> {
             loaded,
         };
         image.check_loaded_sections()?;
-        Ok(image)
+        Ok(Image { room: room.map(|room| room.with_users_in(&image)), ..image })
     }
 
     /// Later stages rely on each address having one section, and each section one place in a segment.
@@ -175,23 +192,6 @@ impl<'a> Image<'a> {
         Ok(())
     }
 
-    /// Refuses what the rewrite would get wrong.
-    pub fn check_rewritable(&self) -> Result<()> {
-        let has = |name| self.section_named(name).is_some();
-        let cause = if has(CODE_SECTION) || has(crate::base::stamp::SECTION) {
-            "hotlink has already rewritten this file; start from the plain link"
-        } else if has(".note.bolt_info") || has(".bolt.org.text") {
-            "BOLT has already rewritten this file; start from the plain link"
-        } else if !self.has_emitted_relocations() || self.symbols.is_empty() {
-            "the file has no relocations or no symbols; link it with -Wl,-q and do not strip it"
-        } else if has(".gopclntab") || has(".data.rel.ro.gopclntab") || has(".go.buildinfo") {
-            "the Go runtime has its own tables of code addresses"
-        } else {
-            return Ok(());
-        };
-        Err(Error::Declined(cause.into()))
-    }
-
     pub fn entry_point(&self) -> u64 {
         self.header.e_entry(LE)
     }
@@ -206,6 +206,10 @@ impl<'a> Image<'a> {
 
     pub fn lowest_address(&self) -> u64 {
         self.loads().map(|segment| segment.address).min().unwrap_or(0)
+    }
+
+    pub fn memory_end(&self) -> u64 {
+        self.loads().map(|segment| segment.memory_range().end).max().unwrap_or(0)
     }
 
     pub fn loads(&self) -> impl Iterator<Item = &Segment> {
@@ -285,6 +289,9 @@ fn parse_segments(header: &elf::FileHeader64<LE>, bytes: &[u8]) -> Result<Vec<Se
         };
         if segment.offset.saturating_add(segment.file_size) > bytes.len() as u64 {
             return Err(malformed("a segment lies outside the file"));
+        }
+        if segment.is_load() && segment.file_size > segment.memory_size {
+            return Err(malformed("a segment has more bytes than addresses"));
         }
         if segment.address.saturating_add(segment.memory_size.max(segment.file_size)) > ADDRESS_LIMIT {
             return Err(Error::Declined("a segment lies above the addresses of a user program".into()));

@@ -124,7 +124,20 @@ impl Image<'_> {
         table[table.partition_point(|rela| rela.r_offset.get(LE) < range.start)..]
             .iter()
             .take_while(move |rela| rela.r_offset.get(LE) < range.end)
-            .map(|rela| self.resolve(&self.symbols, rela))
+            .map(|rela| self.with_lost_symbol(self.resolve(&self.symbols, rela)))
+    }
+
+    /// lld keeps no symbol for `.eh_frame`, whose start a static program registers. Otherwise only hints lack one.
+    fn with_lost_symbol(&self, mut relocation: Relocation) -> Relocation {
+        let is_hint = matches!(relocation.kind, elf::R_RISCV_NONE | elf::R_RISCV_RELAX | elf::R_RISCV_ALIGN);
+        if relocation.symbol.index == 0
+            && !is_hint
+            && relocation.addend == 0
+            && let Some(frames) = self.section_named(".eh_frame")
+        {
+            (relocation.symbol.section, relocation.symbol.address) = (Some(frames.index), frames.address);
+        }
+        relocation
     }
 
     /// Those `-q` relocations of a debug section that are against one of the sections `targets`. They are most

@@ -4,15 +4,16 @@ use object::elf;
 use rayon::prelude::*;
 
 use super::elf::Writer;
-use crate::elf::{Access, CODE_SECTION, NewSection};
-use crate::layout::{
-    Body, Content, DataAddresses, Layout, Part, RECLAIMED_SECTION, TargetTable, out_of_reach, vacated,
-};
+use crate::elf::{Access, NewSection};
+use crate::layout::{Body, Content, DataAddresses, Layout, Part, TargetTable, vacated};
 use crate::program::Program;
 use crate::{Error, Result};
 
 const COPIED_SECTION: &str = ".hotlink.copied";
 const TABLE_SECTION: &str = ".rodata.hotlink";
+
+/// Lists the old code that has no stubs for the verifier, each stretch as two 64-bit addresses.
+const RECLAIMED_SECTION: &str = ".hotlink.reclaimed";
 
 /// Returns the address of the first copied table.
 pub(super) fn write_jump_tables(layout: &Layout, writer: &mut Writer) -> u64 {
@@ -47,28 +48,20 @@ pub(super) fn write(
     writer: &mut Writer,
 ) -> Result<()> {
     let facts = program.arch.facts();
-    facts.fill_with_traps(writer.appended_mut(CODE_SECTION));
-    for id in layout.bodies.iter().filter(|body| body.vacates()).filter_map(|body| body.function) {
-        for range in vacated(program, id) {
-            facts.fill_with_traps(writer.bytes_mut(range.start, (range.end - range.start) as usize));
-        }
-    }
-    // In batches, so that no second copy of all the code is ever held.
-    for bodies in layout.bodies.chunks(4096) {
-        let encode_body =
-            |body| Body::parts(body).map(|part| encode(program, layout, data, body, part)).collect();
-        let encoded: Vec<Vec<Vec<u8>>> = bodies.par_iter().map(encode_body).collect::<Result<_>>()?;
-        for (body, parts) in bodies.iter().zip(encoded) {
-            for (part, bytes) in body.parts().zip(parts) {
-                match part.address.checked_sub(layout.range.start) {
-                    Some(offset) => writer.appended_mut(CODE_SECTION)[offset as usize..][..bytes.len()]
-                        .copy_from_slice(&bytes),
-                    None => writer.patch(part.address, &bytes),
-                }
-            }
-        }
-    }
-    Ok(())
+    let vacating = layout.bodies.iter().filter(|body| body.vacates()).filter_map(|body| body.function);
+    let unused =
+        vacating.flat_map(|id| vacated(program, id)).chain([layout.range.clone(), layout.overflow.clone()]);
+    writer.slices_mut(unused.map(|range| (range.clone(), range.start))).into_par_iter().for_each(
+        |(bytes, start)| {
+            // The room starts wherever the linker's code ends.
+            let skip = (start.next_multiple_of(facts.instruction_alignment) - start) as usize;
+            facts.fill_with_traps(bytes.get_mut(skip..).unwrap_or_default());
+        },
+    );
+    let parts =
+        layout.bodies.iter().flat_map(|body| body.parts().map(move |part| (part.range(), (body, part))));
+    let fault = |(bytes, (body, part))| encode(program, layout, data, body, part, bytes).err();
+    writer.slices_mut(parts).into_par_iter().find_map_first(fault).map_or(Ok(()), Err)
 }
 
 /// Says which old entries are gone on purpose, or that all old code stays.
@@ -90,30 +83,32 @@ fn encode(
     data: &DataAddresses,
     body: &Body,
     part: &Part,
-) -> Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(part.size() as usize);
+    bytes: &mut [u8],
+) -> Result<()> {
+    let mut end = 0;
     for item in &part.items {
-        let gap = bytes.len()..item.offset as usize;
-        bytes.resize(gap.end, 0);
-        program.arch.facts().fill_with_nops(&mut bytes[gap]);
-        match item.content {
-            Content::Copy => bytes.extend_from_slice(program.image.bytes_in(item.origin.range())),
-            Content::Snippet(index) => {
-                bytes.extend_from_slice(&layout.addresses.snippets[usize::from(index)])
+        let place = item.offset as usize..(item.offset + item.size) as usize;
+        program.arch.facts().fill_with_nops(&mut bytes[end..place.start]);
+        end = place.end;
+        let encoded;
+        let code = match item.content {
+            Content::Copy => Some(program.image.bytes_in(item.origin.range())),
+            Content::Snippet(index) => Some(&layout.addresses.snippets[usize::from(index)][..]),
+            Content::Literal(literal) => Some(literal),
+            _ => {
+                encoded = layout.addresses.encode(program, data, body, part, item);
+                encoded.as_deref()
             }
-            Content::Literal(literal) => bytes.extend_from_slice(literal),
-            // Relaxation leaves the longest forms alone, but even they cannot name what is 2 GiB away.
-            _ => match layout.addresses.encode(program, data, body, part, item) {
-                Some(code) => bytes.extend_from_slice(&code),
-                None => return Err(out_of_reach(program, body.function)),
-            },
-        }
-        if bytes.len() != (item.offset + item.size) as usize {
-            return Err(Error::Internal(format!(
+        };
+        // The layout has withdrawn every function with an item that does not reach.
+        let misfit = || {
+            Error::Internal(format!(
                 "the instruction from {:#x} does not fit its place",
                 item.origin.range().start
-            )));
-        }
+            ))
+        };
+        bytes[place.clone()]
+            .copy_from_slice(code.filter(|code| code.len() == place.len()).ok_or_else(misfit)?);
     }
-    Ok(bytes)
+    Ok(())
 }

@@ -8,18 +8,20 @@ mod references;
 mod symbols;
 mod unwind;
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 use rayon::prelude::*;
 
 pub use elf::SymbolEdits;
 
 use crate::base::stamp::{self, Stamp};
-use crate::elf::{Access, CODE_SECTION, NewSection, Plan};
+use crate::elf::{Access, CODE_SECTION, NewSection, OVERFLOW_SECTION, Plan};
 use crate::layout::{DataAddresses, Layout, Target, too_large};
 use crate::program::Program;
 use crate::runtime::Counters;
 use crate::{Options, Result};
-use elf::Writer;
+use elf::{NewCode, NewSymbol, Writer};
 use unwind::UnwindTables;
 
 /// Unwind tables, and x86-64 code, hold signed 32-bit distances.
@@ -40,13 +42,24 @@ pub fn emit(
     stamp: &Stamp,
     unloaded: Vec<NewSection>,
 ) -> Result<Emitted> {
-    let code_size = layout.range.end - layout.range.start;
-    let (mut writer, (unwind_tables, symbols)) = rayon::join(
-        || Writer::new(program.image, plan, &options.host, 3 * code_size),
+    let size = |range: &Range<u64>| range.end - range.start;
+    let has_room = program.image.room.is_some();
+    let new_code = NewCode {
+        in_room: if has_room { layout.range.clone() } else { 0..0 },
+        has_huge_pages: (1..plan.code_address).contains(&layout.addresses.hot_pages.end),
+        growth: 3 * (size(&layout.range) + size(&layout.overflow)),
+    };
+    let (mut writer, (unwind_tables, mut symbols)) = rayon::join(
+        || Writer::new(program.image, plan, &options.host, new_code),
         || rayon::join(|| UnwindTables::new(program, layout), || symbols::edits(program, layout)),
     );
     // The code names data that follows it, so it is filled in last.
-    writer.append_zeros(Access::Execute, CODE_SECTION, 64, code_size);
+    if !has_room {
+        writer.append_zeros(Access::Execute, CODE_SECTION, 64, size(&layout.range));
+    } else if !layout.overflow.is_empty() {
+        writer.append_zeros(Access::Execute, OVERFLOW_SECTION, 64, size(&layout.overflow));
+        symbols.added.extend(code_mark(program, layout.overflow.start));
+    }
     let tables = code::write_jump_tables(layout, &mut writer);
     unwind_tables.write(program.frames, &mut writer);
     writer.append(Access::Read, stamp::SECTION, 1, serde_json::to_vec(stamp).expect("a stamp is plain data"));
@@ -64,6 +77,17 @@ pub fn emit(
         writer.set_unloaded(section);
     }
     Ok(Emitted { image: writer.finish(&symbols), symbols })
+}
+
+/// Tells disassemblers that a section starts with code, if the ABI has a symbol for that.
+fn code_mark(program: &Program, address: u64) -> Option<NewSymbol> {
+    let [mark, _] = program.arch.facts().mapping_symbols?;
+    Some(NewSymbol {
+        name: mark.into(),
+        kind: object::elf::STT_NOTYPE,
+        range: address..address,
+        parent: u32::MAX,
+    })
 }
 
 /// The new address of everything that moved code names in a section that moves.

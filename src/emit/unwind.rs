@@ -68,8 +68,10 @@ impl<'p> UnwindTables<'p> {
         self.new.iter().zip(lsdas).for_each(|((fde, _), lsda)| section.add_fde(fde, lsda));
         let (records, search_table) = section.finish();
         writer.append(Access::Read, ".eh_frame", 8, records);
-        let header = search_table(writer.next_address(Access::Read, 4));
-        writer.append(Access::Read, ".eh_frame_hdr", 4, header);
+        if writer.plan.has_search_table {
+            let header = search_table(writer.next_address(Access::Read, 4));
+            writer.append(Access::Read, ".eh_frame_hdr", 4, header);
+        }
     }
 }
 

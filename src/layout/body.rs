@@ -109,7 +109,7 @@ pub struct Part {
     pub items: Vec<Item>,
     /// In order. Without any, it unwinds as a function's first instruction does.
     pub frames: Vec<FrameChange>,
-    /// The vacated bytes that it lies in. Without them it is in reclaimed bytes or the new segment.
+    /// For a stub, the old bytes that it may take.
     pub home: Option<Range<u64>>,
     /// Whether its items' offsets are the same at any address.
     pub is_rigid: bool,

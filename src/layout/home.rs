@@ -1,12 +1,14 @@
-//! Shares out a function's vacated bytes: a stub at each entry, and the largest stretch for the cold part.
+//! Shares out a function's vacated bytes: a stub at each entry, and the rest for any new code.
 //!
-//! A stub is a net for any caller that is not patched, and a free thunk for a short branch. Whether stubs and
-//! cold code fit is only known with their final sizes, so relaxation may take these homes away again.
+//! A stub is a net for any caller that is not patched, and a free thunk for a short branch. Whether it fits its home,
+//! the bytes up to the next entry, is only known with its final size. If not, the function keeps its old code instead.
 
 use std::ops::Range;
 
+use super::relax::ANYWHERE;
 use super::{Body, Content, Fate, Item, Part, PartKind, Target};
 use crate::arch::Transfer;
+use crate::base::sorted::{merge, starting_in};
 use crate::ir::{Graph, Liveness, Origin};
 use crate::program::{Entry, FunctionId, Program};
 
@@ -18,23 +20,47 @@ pub fn vacated<'p>(program: &'p Program, id: FunctionId) -> impl Iterator<Item =
     })
 }
 
+/// The vacated bytes that no stub can come to need, by address.
+pub(super) fn free_bytes(program: &Program, bodies: &[Body]) -> Vec<Range<u64>> {
+    let facts = program.arch.facts();
+    // Where calls need thunks, old bytes are used only if a plain jump spans all code.
+    let farthest = if facts.has_thunks { facts.jump_reach / 2 } else { ANYWHERE };
+    let longest = |stub: &Part| {
+        let jump = stub.items.last()?;
+        Some(stub.address_of(jump) + u64::from(jump.size_for(program.arch, 0, farthest)?))
+    };
+    let mut free = Vec::new();
+    for (body, id) in
+        bodies.iter().filter(|body| body.vacates()).filter_map(|body| Some((body, body.function?)))
+    {
+        for Range { mut start, end } in vacated(program, id) {
+            for stub in starting_in(&body.stubs, &(start..end), |stub| stub.address) {
+                let home_end = stub.home.as_ref().map_or(end, |home| home.end);
+                free.push(start..stub.address);
+                start = longest(stub).map_or(home_end, |stub_end| stub_end.min(home_end));
+            }
+            free.push(start..end);
+        }
+    }
+    free.retain(|range| !range.is_empty());
+    merge(&mut free);
+    free
+}
+
 pub(super) fn settle(program: &Program, graph: &Graph, body: &mut Body) {
     let id = graph.function;
     let mut entries: Vec<&Entry> = program.function(id).entries.iter().collect();
     entries.sort_by_key(|entry| entry.address);
     let mut entries = entries.into_iter().peekable();
-    let mut homes = Vec::new();
     for Range { mut start, end } in vacated(program, id) {
         while start < end {
             let entry = entries.next_if(|entry| entry.address == start);
             let home = start..entries.peek().map_or(end, |next| next.address.min(end));
             body.stubs.extend(entry.map(|entry| stub(program, graph, entry, home.clone())));
             start = home.end;
-            homes.push(home);
         }
     }
     body.fate = if body.stubs.is_empty() { Fate::Kept } else { Fate::Stubbed };
-    body.cold.home = homes.into_iter().max_by_key(|home| home.end - home.start);
 }
 
 pub(super) fn stub(program: &Program, graph: &Graph, entry: &Entry, home: Range<u64>) -> Part {

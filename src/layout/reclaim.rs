@@ -1,128 +1,123 @@
-//! Takes back stretches of the old code whole, so that new code can go there and the file need not grow.
+//! Takes the stubs away from moved functions, so that their old bytes join into long stretches for new code.
 //!
-//! The functions in such a stretch keep no stubs. So each has one entry, and every reference to it can be updated.
+//! A stub may go only where no way into it can exist: the function has one entry, and every reference to that is updated.
 
 use std::ops::Range;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 
-use super::{Body, Fate};
-use crate::arch::Code;
-use crate::program::{Fragment, Program, Scan};
+use super::home::vacated;
+use super::relax::further;
+use super::{Addresses, Body, Fate, Part, ways_in};
+use crate::arch::Insn;
+use crate::base::sorted::merge;
+use crate::program::{FunctionId, Program};
 
-/// Lists the stretches for the verifier, each as two 64-bit addresses.
-pub const RECLAIMED_SECTION: &str = ".hotlink.reclaimed";
-
-/// No distance in an image is larger.
-const ANYWHERE: u64 = 1 << 31;
-
-/// A smaller stretch than this part of all hot code would scatter it for little gain.
-const LEAST_SHARE: u64 = 256;
-
-/// Returns the stretches by address, and takes the stubs and homes of their functions away.
-pub(super) fn reclaim(program: &Program, bodies: &mut [Body]) -> Vec<Range<u64>> {
-    if program.arch.facts().jump_reach < ANYWHERE {
-        return Vec::new();
-    }
-    let (fragments, stuck) = (program.fragments(), stuck_targets(program));
-    let mut body_of = vec![None; program.functions.len()];
-    for (index, id) in bodies.iter().enumerate().filter_map(|(index, body)| Some((index, body.function?))) {
-        body_of[id.index()] = Some(index);
-    }
-    let owner = |fragment: &Fragment| {
-        let function = program.function(fragment.function);
-        let [entry] = function.entries[..] else { return None };
-        let is_free =
-            entry.address == fragment.range.start && !entry.keeps_address && !function.may_be_entered_unseen;
-        body_of[fragment.function.index()].filter(|_| is_free && !stuck.contains(&entry.address))
-    };
-    let follows = |before: &Fragment, fragment: &Fragment| {
-        let section = program.image.section_at(before.range.start);
-        before.padded_end == fragment.range.start
-            && section.is_some_and(|section| section.range().contains(&fragment.range.start))
-    };
-
-    let mut runs: Vec<(Range<u64>, Vec<usize>)> = Vec::new();
-    for ((before, scan), fragment) in fragments.iter().zip(&program.scans).zip(fragments.iter().skip(1)) {
-        let Some(body) = owner(fragment).filter(|_| follows(before, fragment)) else { continue };
-        match runs.last_mut().filter(|(range, _)| range.end == fragment.range.start) {
-            Some((range, members)) => {
-                range.end = fragment.padded_end;
-                members.push(body);
-            }
-            None if scan.may_run_on => {}
-            None => runs.push((fragment.range.start..fragment.padded_end, vec![body])),
-        }
-    }
-    let least = bodies.iter().map(|body| body.hot.size()).sum::<u64>() / LEAST_SHARE;
-    runs.retain(|(range, _)| range.end - range.start >= least);
-    for &index in runs.iter().flat_map(|(_, members)| members) {
-        let body = &mut bodies[index];
-        (body.fate, body.stubs, body.cold.home) = (Fate::Reclaimed, Vec::new(), None);
-    }
-    runs.into_iter().map(|(range, _)| range).collect()
+pub(super) struct Reclaimer<'p> {
+    program: &'p Program<'p>,
+    /// The entries that something leads to which cannot follow them.
+    held: HashSet<u64>,
+    /// The stubs that were taken away, in case they are needed after all.
+    taken: HashMap<FunctionId, Vec<Part>>,
+    /// How much further than it must a call has to reach, once some have fallen short.
+    margin: u64,
 }
 
-/// What is named by something that could not be pointed just anywhere: calls and jumps that are short or not
-/// patched, personality pointers, and absolute symbols.
-fn stuck_targets(program: &Program) -> HashSet<u64> {
-    let Program { arch, image, .. } = program;
-    let of_fragments = program.scans.par_iter().flat_map_iter(|scan: &Scan| {
-        scan.transfers.iter().filter(|insn| {
-            let far = insn.address + ANYWHERE - 1;
-            scan.flaw.is_some() || arch.redirect(image.bytes_in(insn.range()), insn.address, far).is_none()
-        })
-    });
-    let of_gaps = program.gap_scans.par_iter().flat_map_iter(|scan| &scan.transfers);
-    let mut targets: HashSet<u64> = of_fragments.chain(of_gaps).map(|insn| insn.target).collect();
-    let flawed = program.fragments().iter().zip(&program.scans).filter(|(_, scan)| scan.flaw.is_some());
-    for range in flawed.map(|(fragment, _)| &fragment.range).chain(program.gaps()) {
-        add_hidden_targets(program, range, &mut targets);
-    }
-    targets.extend(program.frames.personalities());
-    targets
-        .extend(image.symbols.iter().filter(|symbol| symbol.section.is_none()).map(|symbol| symbol.address));
-    targets
-}
-
-/// Data among instructions can hide one at any byte, and a call within a section has no relocation to show it.
-fn add_hidden_targets(program: &Program, range: &Range<u64>, targets: &mut HashSet<u64>) {
-    const LONGEST_INSTRUCTION: u64 = 15;
-    let mut code = Code::default();
-    for start in range.clone() {
-        code.clear();
-        program.arch.decode(program.image, start..range.end.min(start + LONGEST_INSTRUCTION), &mut code);
-        targets.extend(code.insns.first().map(|insn| insn.target));
-        targets.extend(code.operands.first().map(|operand| operand.target));
-    }
-}
-
-/// Hands out the reclaimed stretches in order of address, and then the new segment.
-pub(super) struct Space<'s> {
-    /// The first is in use.
-    stretches: &'s [Range<u64>],
-    segment_start: u64,
-    free: u64,
-}
-
-impl<'s> Space<'s> {
-    pub fn new(stretches: &'s [Range<u64>], segment_start: u64) -> Self {
-        Space { stretches, segment_start, free: stretches.first().map_or(segment_start, |first| first.start) }
+impl<'p> Reclaimer<'p> {
+    pub fn new(program: &'p Program<'p>, may_have_script: bool) -> Self {
+        let held = ways_in::fixed_targets(program, may_have_script);
+        Reclaimer { program, held, taken: HashMap::default(), margin: 32 << 10 }
     }
 
-    /// `place` puts code at or after an address, and returns its end. It is called until the code fits.
-    pub fn take(&mut self, mut place: impl FnMut(u64) -> u64) {
-        loop {
-            let end = place(self.free);
-            match self.stretches {
-                [current, rest @ ..] if end > current.end => *self = Space::new(rest, self.segment_start),
-                _ => return self.free = end,
+    /// Whether a function can do without a stub, given which other functions give up their old code.
+    pub fn can_spare_stub(&self, id: FunctionId, vacates: impl Fn(FunctionId) -> bool) -> bool {
+        let (program, function) = (self.program, self.program.function(id));
+        let [entry] = function.entries[..] else { return false };
+        let index = program.fragments().partition_point(|fragment| fragment.range.start < entry.address);
+        let starts_fragment =
+            program.fragments().get(index).is_some_and(|fragment| fragment.range.start == entry.address);
+        // A call that seems not to return may do so, and run on into the next function.
+        let is_safe_from = |before: usize| {
+            let fragment = &program.fragments()[before];
+            let section = program.image.section_at(fragment.range.start);
+            fragment.padded_end == entry.address
+                && section.is_some_and(|section| section.range().contains(&entry.address))
+                && (!program.scans[before].may_run_on || vacates(fragment.function))
+        };
+        starts_fragment
+            && !entry.keeps_address
+            && !function.may_be_entered_unseen
+            && !self.held.contains(&entry.address)
+            && index.checked_sub(1).is_some_and(is_safe_from)
+    }
+
+    pub fn take_stubs(&mut self, bodies: &mut [Body]) {
+        let vacating = vacating(self.program, bodies);
+        for body in bodies.iter_mut().filter(|body| body.fate == Fate::Stubbed) {
+            if let Some(id) =
+                body.function.filter(|&id| self.can_spare_stub(id, |other| vacating[other.index()]))
+            {
+                body.fate = Fate::Reclaimed;
+                self.taken.insert(id, std::mem::take(&mut body.stubs));
             }
         }
     }
 
-    pub fn segment_end(&self) -> u64 {
-        self.free.max(self.segment_start)
+    pub fn return_stubs(&mut self, bodies: &mut [Body]) {
+        for body in bodies {
+            if let Some(stubs) = body.function.and_then(|id| self.taken.remove(&id)) {
+                (body.fate, body.stubs) = (Fate::Stubbed, stubs);
+            }
+        }
     }
+
+    /// Checks that the code which stays reaches each function that has no stub. If not, returns `false`, and from then
+    /// on those functions keep theirs. So do the near misses, because the next layout will differ a little.
+    pub fn confirm_reach(&mut self, bodies: &[Body], addresses: &Addresses) -> bool {
+        let unreached = self.unreached(bodies, addresses, 0);
+        if unreached.is_empty() {
+            return true;
+        }
+        let near_misses = self.unreached(bodies, addresses, self.margin);
+        self.held.extend(unreached.into_iter().chain(near_misses));
+        self.margin = (2 * self.margin).min(1 << 26);
+        false
+    }
+
+    fn unreached(&self, bodies: &[Body], addresses: &Addresses, margin: u64) -> Vec<u64> {
+        let (program, vacating) = (self.program, vacating(self.program, bodies));
+        let falls_short = |insn: &&Insn| {
+            let entry =
+                program.entry_at(insn.target).filter(|entry| self.taken.contains_key(&entry.function));
+            entry.is_some_and(|entry| {
+                let target = further(insn.address, addresses.entry(entry.id), margin);
+                program.arch.redirect(program.image.bytes_in(insn.range()), insn.address, target).is_none()
+            })
+        };
+        let scans = program.fragments().par_iter().zip(&program.scans);
+        let staying = scans.filter(|(fragment, _)| !vacating[fragment.function.index()]);
+        staying
+            .flat_map_iter(|(_, scan)| scan.transfers.iter().filter(falls_short))
+            .map(|insn| insn.target)
+            .collect()
+    }
+}
+
+/// By function, whether its old code is overwritten.
+pub(super) fn vacating(program: &Program, bodies: &[Body]) -> Vec<bool> {
+    let mut vacating = vec![false; program.functions.len()];
+    for id in bodies.iter().filter(|body| body.vacates()).filter_map(|body| body.function) {
+        vacating[id.index()] = true;
+    }
+    vacating
+}
+
+/// The old code of the functions that have no stub, by address.
+pub(super) fn reclaimed_bytes(program: &Program, bodies: &[Body]) -> Vec<Range<u64>> {
+    let reclaimed =
+        bodies.iter().filter(|body| body.fate == Fate::Reclaimed).filter_map(|body| body.function);
+    let mut stretches = reclaimed.flat_map(|id| vacated(program, id)).collect();
+    merge(&mut stretches);
+    stretches
 }

@@ -1,368 +1,158 @@
-//! Gives every item its size and address.
+//! Gives every item its size.
 //!
-//! Items start at their shortest, and each round widens those that do not reach. Where widening is not enough,
-//! a cold part leaves its vacated home, a function keeps its old code instead of stubs, or a call gets a
-//! thunk. None of these steps is ever undone, so the rounds end.
-//!
-//! The new segment is a row of clusters, each with hot parts, then their thunks, then their cold parts. Only
-//! a program with more moved code than a call can span has several. The row starts in reclaimed bytes, if any.
+//! Items start at their shortest, and those that do not reach are widened. Nothing ever shrinks, so the rounds end. A
+//! branch within a part depends only on that part, and is looked at again only when the part has changed. Of the other
+//! items, only those are watched that could be too short for some distance in this image.
 
-use std::ops::Range;
+use super::{Addresses, Body, Content, DataAddresses, Item, Part, Target};
+use crate::arch::{Arch, Facts, Site};
+use crate::program::Program;
 
-use foldhash::HashMap;
-use rayon::prelude::*;
+/// Widening one branch can push the next out of reach, and so on. From this round on, those that nearly fail are
+/// widened too, by a margin that doubles, so that no such chain takes a round for each link.
+const PATIENT_ROUNDS: u32 = 8;
 
-use super::reclaim::{Space, reclaim};
-use super::{Addresses, Body, Content, DataAddresses, Fate, Item, Part, PartKind, Target, startup};
-use crate::arch::{Arch, CACHE_LINE, Facts, Site, Transfer};
-use crate::elf::{HUGE_PAGE, Plan};
-use crate::ir::{Liveness, Origin};
-use crate::program::{EntryId, FunctionId, Program};
-use crate::runtime::{Hook, Startup};
-use crate::unwind::Unwind;
-use crate::{Error, Options, Result};
+/// Two parts are taken to be at least this far apart.
+const APART: u64 = 1 << 13;
 
-pub struct Layout {
-    /// In the order of their hot parts.
-    pub bodies: Vec<Body>,
-    pub addresses: Addresses,
-    /// The code in the new segment.
-    pub range: Range<u64>,
-    /// The stretches of old code that hold new code instead.
-    pub reclaimed: Vec<Range<u64>>,
-    pub thunk_count: usize,
-    /// What the loader runs first, and the start-up code that must run before that.
-    pub startup: Option<(Hook, EntryId)>,
-    /// By function, its index in `bodies`.
-    body_of: Vec<Option<u32>>,
+/// No item needs to reach further.
+pub(super) const ANYWHERE: u64 = 1 << 30;
+
+/// An item of a body: its part, numbered as by [`Body::part`], and its index there.
+#[derive(Clone, Copy)]
+pub(super) struct ItemId {
+    pub part: u32,
+    pub index: u32,
 }
 
-struct Cluster {
-    /// The last one holds the thunks.
-    bodies: Range<usize>,
-    thunks: HashMap<Target, EntryId>,
+/// What relaxation still has to look at in one body.
+pub(super) struct Watch {
+    /// The items that name something outside their part.
+    outward: Vec<ItemId>,
+    /// For the hot and the cold part, the address at which its own branches were last checked, and whether all reached.
+    checked: [Option<(u64, bool)>; 2],
 }
 
-/// An item that does not reach: its part's index in [`Body::parts`], and its own in the part.
-type Failure = (usize, usize);
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub has_grown: bool,
+    /// The items that no form would serve.
+    pub failures: Vec<ItemId>,
+    /// Whether that goes for a branch within a part.
+    pub fails_within: bool,
+}
 
-/// With `-fsanitize=function`, callers read the bytes before a function, so the first one needs some.
-const LEAD_IN: u64 = 64;
+/// `target`, as it would be if it lay `margin` bytes further from `site`.
+pub(super) fn further(site: u64, target: u64, margin: u64) -> u64 {
+    if target >= site { target.wrapping_add(margin) } else { target.wrapping_sub(margin) }
+}
 
-impl Layout {
-    pub fn new(
-        program: &Program,
-        plan: &Plan,
-        options: &Options,
-        mut bodies: Vec<Body>,
-        startup: Option<Startup>,
-    ) -> Result<Layout> {
-        let (mut addresses, start) = (Addresses::new(program), plan.code_address);
-        let claims_huge_pages = startup.as_ref().is_some_and(|startup| startup.claims_huge_pages);
-        let startup = startup.map(|startup| {
-            let entry = addresses.add_entry(0);
-            bodies.push(startup::body(program, &startup, entry));
-            addresses.snippets = startup.snippets;
-            (startup.hook, entry)
-        });
-        let reclaimed = if options.reclaims() { reclaim(program, &mut bodies) } else { Vec::new() };
-        let (bodies, mut clusters) = cluster(program, bodies);
-        let mut body_of = vec![None; program.functions.len()];
-        for (index, body) in (0..).zip(&bodies) {
-            if let Some(id) = body.function {
-                body_of[id.index()] = Some(index);
-            }
+pub(super) fn margin_in(round: u32) -> u64 {
+    round.checked_sub(PATIENT_ROUNDS).map_or(0, |late| 4 << late.min(24))
+}
+
+impl Watch {
+    /// No two addresses of code are further apart than `span`.
+    pub fn new(arch: &dyn Arch, body: &Body, span: u64) -> Watch {
+        let mut outward = Vec::new();
+        for part in 0..2 + body.stubs.len() as u32 {
+            let is_watched = |item: &Item| {
+                item.may_grow
+                    && body.target_within(part, item).is_none()
+                    && !item.reaches(arch, span.min(ANYWHERE))
+            };
+            let watched = (0..).zip(&body.part(part).items).filter(|(_, item)| is_watched(item));
+            outward.extend(watched.map(|(index, _)| ItemId { part, index }));
         }
-        let mut layout =
-            Layout { bodies, addresses, range: start..start, reclaimed, thunk_count: 0, startup, body_of };
-        layout.relax(program, &mut clusters)?;
-        layout.place_copied_tables();
-        if claims_huge_pages {
-            layout.claim_huge_pages();
-        }
-        Ok(layout)
+        Watch { outward, checked: [None; 2] }
     }
 
-    fn relax(&mut self, program: &Program, clusters: &mut [Cluster]) -> Result<()> {
-        loop {
-            self.place(program.arch.facts(), clusters);
-            let addresses = &self.addresses;
-            let outcomes: Vec<_> =
-                self.bodies.par_iter_mut().map(|body| widen(program, addresses, body)).collect();
-            let mut has_changed = false;
-            for cluster in clusters.iter_mut() {
-                for index in cluster.bodies.clone() {
-                    let (has_grown, failures) = &outcomes[index];
-                    has_changed |= has_grown | self.repair(program, cluster, index, failures)?;
-                }
-            }
-            if !has_changed {
-                return Ok(());
-            }
-        }
-    }
-
-    pub fn body(&self, id: FunctionId) -> Option<&Body> {
-        Some(&self.bodies[self.body_of[id.index()]? as usize])
-    }
-
-    /// What a pointer that held the address of an entry holds now. Any other address stays as it is.
-    pub fn entry_pointer(&self, program: &Program, address: u64) -> u64 {
-        program.followed_entry(address).map_or(address, |entry| self.addresses.entry(entry.id))
-    }
-
-    /// Likewise for a pointer in data, which may also hold a label.
-    pub fn pointer(&self, program: &Program, address: u64) -> u64 {
-        let label = || {
-            let body =
-                self.body(program.function_at(address)?).filter(|_| program.entry_at(address).is_none())?;
-            let index = body.labels.binary_search_by_key(&address, |label| label.0).ok()?;
-            Some(body.address_of(body.labels[index].1))
-        };
-        label().unwrap_or_else(|| self.entry_pointer(program, address))
-    }
-
-    fn place_copied_tables(&mut self) {
-        let mut end = 0;
-        for table in self.bodies.iter_mut().flat_map(|body| &mut body.tables).filter(|table| table.is_copied)
-        {
-            table.address = end;
-            end += table.size();
-        }
-    }
-
-    /// Extends the new code to the end of its last hot page.
-    fn claim_huge_pages(&mut self) {
-        let functions = self.bodies.iter().filter(|body| body.function.is_some());
-        let hot_end = functions.map(|body| body.hot.range().end).fold(self.range.start, u64::max);
-        self.addresses.hot_pages = self.range.start..hot_end.next_multiple_of(HUGE_PAGE);
-        self.range.end = self.range.end.max(self.addresses.hot_pages.end);
-    }
-
-    fn place(&mut self, facts: &Facts, clusters: &[Cluster]) {
-        let mut space = Space::new(&self.reclaimed, self.range.start + LEAD_IN);
-        for cluster in clusters {
-            let bodies = &mut self.bodies[cluster.bodies.clone()];
-            for body in bodies.iter_mut() {
-                space.take(|free| {
-                    let start = preferred_start(free, body.hot.size(), body.most_padding);
-                    body.hot.place(facts, start.next_multiple_of(body.alignment))
-                });
-            }
-            for body in bodies {
-                let mut free = body.cold.home.as_ref().map(|home| home.start);
-                for stub in &mut body.stubs {
-                    let stub_end = stub.place(facts, stub.address);
-                    free = free.map(|start| if start == stub.address { stub_end } else { start });
-                }
-                match free {
-                    Some(home) => _ = body.cold.place(facts, home),
-                    None => space.take(|free| body.cold.place(facts, free)),
-                }
-                for &(id, label) in &body.entries {
-                    self.addresses.entries[id.0 as usize] = body.address_of(label);
-                }
-            }
-        }
-        self.range.end = space.segment_end();
-    }
-
-    /// Deals with what does not fit or does not reach. Returns whether there was any.
-    fn repair(
+    /// Widens what does not reach at the body's present addresses.
+    pub fn widen(
         &mut self,
         program: &Program,
-        cluster: &mut Cluster,
-        index: usize,
-        failures: &[Failure],
-    ) -> Result<bool> {
-        let body = &mut self.bodies[index];
-        let overflows = |part: &Part| {
-            !part.items.is_empty() && part.home.as_ref().is_some_and(|home| part.range().end > home.end)
-        };
-        let failed = |&(part, item): &Failure| {
-            body.parts().nth(part).map(|part| (part.kind, part.items[item].content))
-        };
-        let involves_cold = |(kind, content)| {
-            kind == PartKind::Cold || matches!(content, Content::Transfer { target: Target::Label(_), .. })
-        };
-        let is_indirect = |stub: &Part| {
-            stub.items.last().is_some_and(|jump| jump.size as usize > program.arch.facts().nops[0].len())
-        };
-
-        if body.stubs.iter().any(overflows)
-            || failures.iter().filter_map(failed).any(|(kind, _)| kind == PartKind::Stub)
-        {
-            // The old code would go on using such a table with its own base.
-            if body.tables.iter().any(|table| !table.is_copied && matches!(table.base, Target::Label(_))) {
-                return Err(out_of_reach(program, body.function));
-            }
-            body.stubs.clear();
-            body.fate = Fate::Kept;
-            body.cold.home = None;
-        } else if overflows(&body.cold)
-            || (body.cold.home.is_some() && failures.iter().filter_map(failed).any(involves_cold))
-        {
-            body.cold.home = None;
-        } else if !failures.is_empty() {
-            failures.iter().try_for_each(|&failure| self.add_thunk(program, cluster, index, failure))?;
-        } else if !self.addresses.marks_entries
-            && !program.arch.facts().entry_mark.is_empty()
-            && body.stubs.iter().any(is_indirect)
-        {
-            self.addresses.marks_entries = true;
-        } else {
-            return Ok(false);
-        }
-        Ok(true)
-    }
-
-    /// Sends a call or a jump to another function through its cluster's thunk for that function.
-    fn add_thunk(
-        &mut self,
-        program: &Program,
-        cluster: &mut Cluster,
-        index: usize,
-        (part, item): Failure,
-    ) -> Result<()> {
-        let (bodies, [island]) = self.bodies[..cluster.bodies.end].split_at_mut(cluster.bodies.end - 1)
-        else {
-            unreachable!()
-        };
-        let Some(body) = bodies.get_mut(index) else { return Err(too_large()) };
-        let function = body.function;
-        let out_of_reach = || out_of_reach(program, function);
-        if !program.arch.facts().has_thunks {
-            return Err(out_of_reach());
-        }
-        let part = if part == 0 { &mut body.hot } else { &mut body.cold };
-        let Content::Transfer { target, .. } = &mut part.items[item].content else {
-            return Err(out_of_reach());
-        };
-        if let Some(&thunk) = cluster.thunks.get(target) {
-            *target = Target::Entry(thunk);
-            return Ok(());
-        }
-
-        let old_address = match *target {
-            Target::Entry(id) => program.entries.get(id.0 as usize).map(|entry| entry.address),
-            Target::Fixed(address) => Some(address),
-            _ => None,
-        };
-        let old_address = old_address.ok_or_else(out_of_reach)?;
-        let scratch = Some(Liveness::scratch_for_function(program, old_address).ok_or_else(out_of_reach)?);
-        let has_moved = program.function_at(old_address).is_some_and(|id| self.body_of[id.index()].is_some());
-        let has_mark =
-            has_moved || !program.arch.landing_mark(program.image.bytes_from(old_address)).is_empty();
-        let transfer = if has_mark || program.arch.facts().entry_mark.is_empty() {
-            Transfer::Jump
-        } else {
-            Transfer::UnmarkedJump
-        };
-        self.addresses.marks_entries = true;
-
-        self.thunk_count += 1;
-        let thunk = self.addresses.add_entry(island.hot.address);
-        let label = island.label_next(false);
-        island.entries.push((thunk, label));
-        island.hot.items.push(Item {
-            offset: island.hot.size() as u32,
-            may_grow: true,
-            ..Item::new(Origin::default(), Content::Transfer { transfer, target: *target, scratch })
-        });
-        cluster.thunks.insert(std::mem::replace(target, Target::Entry(thunk)), thunk);
-        Ok(())
-    }
-}
-
-/// The start of a cache line for a function that would cross one, or else that of a fetch group.
-fn preferred_start(free: u64, size: u64, max_padding: u64) -> u64 {
-    let (line, group) = (free.next_multiple_of(CACHE_LINE), free.next_multiple_of(16));
-    let choices = Some(line).filter(|&line| group + size > line).into_iter().chain([group]);
-    choices.filter(|_| size > 0).find(|start| start - free <= max_padding).unwrap_or(free)
-}
-
-pub fn out_of_reach(program: &Program, function: Option<FunctionId>) -> Error {
-    let name = function.map(|id| program.name(id)).unwrap_or_default();
-    Error::Declined(format!(
-        "code would be out of reach once {} moves; try skipping it",
-        String::from_utf8_lossy(&name)
-    ))
-}
-
-pub fn too_large() -> Error {
-    Error::Declined("the program spans 2 GiB or more, so new code above it would be out of reach".into())
-}
-
-/// Ends each cluster with an empty body for its thunks.
-fn cluster(program: &Program, bodies: Vec<Body>) -> (Vec<Body>, Vec<Cluster>) {
-    let facts = program.arch.facts();
-    // The other half is for growth and thunks.
-    let limit = if facts.has_thunks { facts.jump_reach / 2 } else { u64::MAX };
-    let (mut all, mut clusters) = (Vec::with_capacity(bodies.len() + 1), Vec::new());
-    let (mut start, mut size) = (0, 0);
-    let mut bodies = bodies.into_iter().peekable();
-    while let Some(body) = bodies.next() {
-        size += body.hot.size() + body.cold.size();
-        all.push(body);
-        if bodies.peek().is_none_or(|next| size + next.hot.size() + next.cold.size() > limit) {
-            all.push(Body {
-                name: "__hotlink_thunks",
-                alignment: facts.instruction_alignment,
-                unwind: Unwind::frameless(program.frames),
-                ..Body::default()
-            });
-            clusters.push(Cluster { bodies: start..all.len(), thunks: HashMap::default() });
-            (start, size) = (all.len(), 0);
-        }
-    }
-    (all, clusters)
-}
-
-/// Widens a body's items until they agree with each other. Returns whether any grew, and those that cannot reach.
-fn widen(program: &Program, addresses: &Addresses, body: &mut Body) -> (bool, Vec<Failure>) {
-    let (mut has_grown, unplaced) = (false, DataAddresses::default());
-    loop {
-        let (mut changes, mut failures) = (Vec::new(), Vec::new());
-        for (part_index, part) in body.parts().enumerate() {
-            for (index, item) in part.items.iter().enumerate().filter(|(_, item)| item.may_grow) {
-                match addresses.encode(program, &unplaced, body, part, item).map(|bytes| bytes.len() as u32) {
-                    Some(size) if size > item.size => changes.push((part_index, index, size)),
-                    Some(_) => {}
-                    None => failures.push((part_index, index)),
-                }
+        addresses: &Addresses,
+        body: &mut Body,
+        margin: u64,
+    ) -> Outcome {
+        let (arch, mut outcome, mut changes) = (program.arch, Outcome::default(), Vec::new());
+        for &id in &self.outward {
+            match size_needed(program, addresses, body, id, margin) {
+                Some(size) if size > body.item(id).size => changes.push((id, size)),
+                Some(_) => {}
+                None => outcome.failures.push(id),
             }
         }
-        if changes.is_empty() {
-            return (has_grown, failures);
+        for changes in changes.chunk_by(|a, b| a.0.part == b.0.part) {
+            let number = changes[0].0.part;
+            let part = body.part_mut(number);
+            changes.iter().for_each(|&(id, size)| part.items[id.index as usize].grow_to(arch, size));
+            part.pack(arch.facts());
+            self.checked.get_mut(number as usize).map(Option::take);
+            outcome.has_grown = true;
         }
-        has_grown = true;
-        let parts = [&mut body.hot, &mut body.cold].into_iter().chain(&mut body.stubs);
-        let mut changes = changes.into_iter().peekable();
-        for (part_index, part) in parts.filter(|part| !part.items.is_empty()).enumerate() {
-            while let Some((_, index, size)) = changes.next_if(|change| change.0 == part_index) {
-                part.items[index].grow_to(program.arch, size);
-            }
-            part.pack(program.arch.facts());
+        self.outward.retain(|&id| body.item(id).may_grow);
+
+        for (number, checked) in (0..).zip(&mut self.checked) {
+            let Part { address, is_rigid, .. } = *body.part(number);
+            let known = checked.filter(|&(at, _)| is_rigid || at == address);
+            let (_, all_reach) = *checked.insert(known.unwrap_or_else(|| {
+                let (has_grown, all_reach) = body.widen_within(arch, number);
+                outcome.has_grown |= has_grown;
+                (address, all_reach)
+            }));
+            outcome.fails_within |= !all_reach;
         }
+        outcome
     }
+}
+
+/// `None` if no form reaches. The margin is a wish, so it causes no failure.
+fn size_needed(
+    program: &Program,
+    addresses: &Addresses,
+    body: &Body,
+    id: ItemId,
+    margin: u64,
+) -> Option<u32> {
+    let (part, item, unplaced) = (body.part(id.part), body.item(id), DataAddresses::default());
+    let size = addresses.encode(program, &unplaced, body, part, item)?.len() as u32;
+    let with_margin = || match item.content {
+        Content::Transfer { target, .. } if margin > 0 => {
+            let site = part.address_of(item);
+            item.size_for(
+                program.arch,
+                site,
+                further(site, addresses.resolve(&unplaced, body, target)?, margin),
+            )
+        }
+        _ => None,
+    };
+    Some(with_margin().unwrap_or(size))
 }
 
 impl Item {
+    /// The size of a transfer at `address` that reaches `target`, and is no shorter than now.
+    pub(super) fn size_for(&self, arch: &dyn Arch, address: u64, target: u64) -> Option<u32> {
+        let Content::Transfer { transfer, scratch, .. } = self.content else { return None };
+        Some(arch.encode(transfer, Site { address, min_size: self.size as usize, scratch }, target)?.len()
+            as u32)
+    }
+
+    /// Whether it is a transfer that spans a distance as it is.
+    fn reaches(&self, arch: &dyn Arch, distance: u64) -> bool {
+        self.size_for(arch, 0, distance.next_multiple_of(4)) == Some(self.size)
+    }
+
     fn grow_to(&mut self, arch: &dyn Arch, size: u32) {
         self.size = size;
-        self.may_grow = match self.content {
-            Content::Transfer { transfer, scratch, .. } => {
-                let farthest = arch.encode(transfer, Site { scratch, ..Site::at(0) }, 1 << 30);
-                farthest.is_none_or(|bytes| bytes.len() > size as usize)
-            }
-            _ => false,
-        };
+        self.may_grow = matches!(self.content, Content::Transfer { .. }) && !self.reaches(arch, ANYWHERE);
     }
 }
 
 impl Part {
     /// Moves it to `address`, and returns its end.
-    fn place(&mut self, facts: &Facts, address: u64) -> u64 {
+    pub(super) fn place(&mut self, facts: &Facts, address: u64) -> u64 {
         if std::mem::replace(&mut self.address, address) != address && !self.is_rigid {
             self.pack(facts);
         }
@@ -402,32 +192,110 @@ impl Part {
 }
 
 impl Body {
-    /// Gives each item its shortest size, as if everything lay next to it.
-    pub fn start_sizes(&mut self, program: &Program) {
-        let arch = program.arch;
-        for part in [&mut self.hot, &mut self.cold].into_iter().chain(&mut self.stubs) {
-            for item in &mut part.items {
-                match item.content {
-                    Content::Transfer { transfer, .. } => item.grow_to(
-                        arch,
-                        arch.encode(transfer, Site::at(0), 0).map_or(0, |bytes| bytes.len() as u32),
-                    ),
-                    Content::Linked { first, .. } => {
-                        item.may_grow = self.links[first as usize].operand.is_short
+    /// The hot part is number 0 and the cold part number 1. The stubs follow.
+    pub(super) fn part(&self, number: u32) -> &Part {
+        match number {
+            0 => &self.hot,
+            1 => &self.cold,
+            stub => &self.stubs[stub as usize - 2],
+        }
+    }
+
+    pub(super) fn part_mut(&mut self, number: u32) -> &mut Part {
+        match number {
+            0 => &mut self.hot,
+            1 => &mut self.cold,
+            stub => &mut self.stubs[stub as usize - 2],
+        }
+    }
+
+    pub(super) fn item(&self, id: ItemId) -> &Item {
+        &self.part(id.part).items[id.index as usize]
+    }
+
+    /// The index of the item that a transfer leads to, if that is in the same part.
+    fn target_within(&self, part: u32, item: &Item) -> Option<u32> {
+        let Content::Transfer { target: Target::Label(label), .. } = item.content else { return None };
+        let position = self.positions[label.0 as usize];
+        (u32::from(position.is_cold) == part).then_some(position.item)
+    }
+
+    /// Widens the branches within a part until they agree. Returns whether any grew, and whether all reach.
+    fn widen_within(&mut self, arch: &dyn Arch, number: u32) -> (bool, bool) {
+        let growable = (0..).zip(&self.part(number).items).filter(|(_, item)| item.may_grow);
+        let mut branches: Vec<(usize, usize)> = growable
+            .filter_map(|(index, item)| Some((index, self.target_within(number, item)? as usize)))
+            .collect();
+        let (part, mut round) = (self.part_mut(number), 0);
+        loop {
+            let size = |part: &Part, (from, to): (usize, usize), margin| {
+                let (site, target) = (part.address_of(&part.items[from]), part.address_of(&part.items[to]));
+                part.items[from].size_for(arch, site, further(site, target, margin))
+            };
+            let (mut has_grown, mut all_reach, margin) = (false, true, margin_in(round));
+            for &branch in &branches {
+                let wished = (margin > 0).then(|| size(part, branch, margin)).flatten();
+                match wished.or_else(|| size(part, branch, 0)) {
+                    Some(size) if size > part.items[branch.0].size => {
+                        part.items[branch.0].grow_to(arch, size);
+                        has_grown = true;
                     }
-                    Content::Micro(micro, _) => {
-                        item.size = arch.assemble(micro, 0, 0).map_or(0, |bytes| bytes.len() as u32)
-                    }
-                    Content::EntryMark | Content::Capture { .. } => item.may_grow = true,
-                    Content::Copy
-                    | Content::Edited(_)
-                    | Content::Borrowed { .. }
-                    | Content::Literal(_)
-                    | Content::Align { .. }
-                    | Content::Snippet(_) => {}
+                    Some(_) => {}
+                    None => all_reach = false,
                 }
             }
+            if !has_grown {
+                return (round > 0, all_reach);
+            }
+            branches.retain(|&(from, _)| part.items[from].may_grow);
             part.pack(arch.facts());
+            round += 1;
+        }
+    }
+
+    /// Gives each item the least size that it can have, wherever the parts go.
+    pub fn start_sizes(&mut self, program: &Program) {
+        let arch = program.arch;
+        for number in 0..2 + self.stubs.len() as u32 {
+            for index in 0..self.part(number).items.len() {
+                let mut item = self.part(number).items[index];
+                self.start_size(arch, number, &mut item);
+                self.part_mut(number).items[index] = item;
+            }
+            self.part_mut(number).pack(arch.facts());
+        }
+        (0..2).for_each(|number| _ = self.widen_within(arch, number));
+    }
+
+    fn start_size(&self, arch: &dyn Arch, part: u32, item: &mut Item) {
+        // Even a long operand cannot follow an address that lies far outside the image.
+        let is_remote = |link: u32| {
+            let operand = self.links[link as usize].operand;
+            operand.target.abs_diff(operand.insn) > ANYWHERE
+        };
+        match item.content {
+            Content::Transfer { target, .. } => {
+                // A hot part may well end up beside the function that it jumps to.
+                let may_be_near = self.target_within(part, item).is_some()
+                    || (part == 0 && !matches!(target, Target::Label(_)))
+                    || part > 1;
+                let apart = (!may_be_near).then(|| item.size_for(arch, 0, APART)).flatten();
+                item.grow_to(arch, apart.or_else(|| item.size_for(arch, 0, 0)).unwrap_or(0));
+            }
+            Content::Linked { first, count } => {
+                item.may_grow = self.links[first as usize].operand.is_short
+                    || (first..first + u32::from(count)).any(is_remote);
+            }
+            Content::Borrowed { link, .. } => item.may_grow = link.is_some_and(is_remote),
+            Content::Micro(micro, _) => {
+                item.size = arch.assemble(micro, 0, 0).map_or(0, |bytes| bytes.len() as u32)
+            }
+            Content::EntryMark | Content::Capture { .. } => item.may_grow = true,
+            Content::Copy
+            | Content::Edited(_)
+            | Content::Literal(_)
+            | Content::Align { .. }
+            | Content::Snippet(_) => {}
         }
     }
 }

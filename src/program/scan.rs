@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Program;
 use crate::arch::{Code, Flaw, Flow, Insn, Operand, Registers, Usage};
 use crate::base::Reason;
-use crate::elf::{Plan, Relocation};
+use crate::elf::{CANNOT_FOLLOW, Plan, Relocation};
 use crate::unwind::Handlers;
 use crate::{Error, Result};
 
@@ -39,9 +39,7 @@ pub struct Scan {
 }
 
 pub(super) fn cannot_follow() -> Error {
-    Error::Declined(
-        "the program refers to its notes or unwind tables in a way that cannot follow them".into(),
-    )
+    Error::Declined(CANNOT_FOLLOW.into())
 }
 
 /// The section that a relocation points into, if that section moves.

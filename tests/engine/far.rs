@@ -104,10 +104,26 @@ fn a_function_that_outgrows_its_jumps_stays_and_the_rest_moves() -> Result<()> {
     fs::write(shop.path("huge.c"), source)?;
     shop.link("huge.c", "app", &["--shuffle=1", "--verify", "--report=report.json"])?;
     shop.program("app").finish()?;
+    assert_only_stays(&shop, "huge")
+}
+
+#[test]
+fn a_function_that_would_lose_its_operand_stays_and_the_rest_moves() -> Result<()> {
+    let shop = Workshop::new("remote", "x86_64", "clang")?;
+    let source = r#"
+        __attribute__((naked)) long remote(void) { __asm__("lea -0x7ffffff0(%rip), %rax; ret"); }
+        int main(void) { return !remote(); }"#;
+    fs::write(shop.path("remote.c"), source)?;
+    shop.link("remote.c", "app", &["--shuffle=1", "--verify", "--report=report.json"])?;
+    shop.program("app").finish()?;
+    assert_only_stays(&shop, "remote")
+}
+
+fn assert_only_stays(shop: &Workshop, function: &str) -> Result<()> {
     let report = shop.report()?;
     let find =
         |list: &str, name: &str| report[list].as_array()?.iter().find(|function| function["name"] == name);
-    assert_eq!(find("left", "huge").context("it moved")?["reason"], "no-scratch-register");
+    assert_eq!(find("left", function).context("it moved")?["reason"], "no-scratch-register");
     assert!(find("moved", "main").is_some());
     Ok(())
 }

@@ -5,10 +5,36 @@ use std::fs;
 use anyhow::{Context, Result};
 
 use crate::Workshop;
-use crate::support::{ARCHES, HOTLINK, Run, command, text};
+use crate::support::{ARCHES, HOTLINK, Host, Run, command, compiler, text};
 
 fn readelf(shop: &Workshop, name: &str, option: &str) -> Result<String> {
     command("llvm-readelf-22").arg(option).arg(shop.path(name)).succeed()
+}
+
+impl Workshop {
+    /// Makes `app` from `plain`.
+    fn rewrite(&self, options: &[&str]) -> Result<()> {
+        command(HOTLINK)
+            .current_dir(&self.folder)
+            .args(["rewrite", "plain", "-o", "app"])
+            .args(options)
+            .finish()
+            .map(drop)
+    }
+
+    /// Runs a tool in the folder. It must have nothing to complain of.
+    fn tool(&self, line: &str) -> Result<String> {
+        let mut words = line.split(' ');
+        let ended =
+            command(words.next().unwrap_or_default()).current_dir(&self.folder).args(words).finish()?;
+        assert_eq!(text(&ended.stderr), "", "{line}");
+        Ok(text(&ended.stdout))
+    }
+}
+
+/// How many segments hold code.
+fn code_segments(shop: &Workshop, name: &str) -> Result<usize> {
+    Ok(readelf(shop, name, "-l")?.lines().filter(|line| line.contains(" .text")).count())
 }
 
 #[test]
@@ -64,14 +90,143 @@ fn the_output_is_an_ordinary_file() -> Result<()> {
 fn a_file_that_was_already_linked_stays_ordinary() -> Result<()> {
     let shop = Workshop::new("linked", "x86_64", "clang")?;
     shop.link("counts.cpp", "plain", &["-Wl,-q"])?;
-    let run = |program: &str, arguments: &[&str]| {
-        command(program).current_dir(&shop.folder).args(arguments).finish()
-    };
-    run(HOTLINK, &["rewrite", "plain", "-o", "app", "--shuffle=1"])?;
-    for arguments in [["--only-keep-debug", "app", "app.debug"], ["--strip-all", "app", "small"]] {
-        assert_eq!(text(&run("objcopy", &arguments)?.stderr), "");
-    }
+    shop.rewrite(&["--shuffle=1"])?;
+    shop.tool("objcopy --only-keep-debug app app.debug")?;
+    shop.tool("objcopy --strip-all app small")?;
     shop.program("small").succeed().map(drop)
+}
+
+#[test]
+fn new_code_lies_in_the_text_segment_and_survives_packaging() -> Result<()> {
+    let shop = Workshop::new("one-segment", "x86_64", "gcc")?;
+    let source = r#"
+        extern char __executable_start[], etext[];
+        int main(void) {
+          volatile char sum = 0;
+          for (char *byte = (char *)main; MEASURES && byte < etext; byte += 1024) sum += *byte;
+          return MEASURES && ((char *)main < __executable_start || (char *)main >= etext);
+        }"#;
+    fs::write(shop.path("main.c"), source)?;
+    for (&host, measures) in Host::ALL.iter().flat_map(|host| [(host, 0), (host, 1)]) {
+        let mut cc = compiler("gcc", "x86_64", false);
+        cc.current_dir(&shop.folder).args(host.hosted()).arg(format!("-DMEASURES={measures}"));
+        cc.args(["-O1", "main.c", "-o", "app", "-Wl,--hotlink-shuffle=1,--hotlink-verify"]).finish()?;
+        let symbols = shop.tool("nm app")?;
+        assert!(symbols.contains(" main.stub") && !symbols.contains("room"), "{host:?}");
+        // The rest of the room leaves the file, unless the program may read it.
+        assert_eq!(fs::metadata(shop.path("app"))?.len() > 100 << 10, measures == 1, "{host:?}");
+        for line in [
+            "strip app -o 1",
+            "eu-strip app -f debug -o 2",
+            "patchelf app --set-rpath /some/where --output 3",
+        ] {
+            shop.tool(line)?;
+        }
+        for name in ["app", "1", "2", "3"] {
+            assert_eq!(code_segments(&shop, name)?, 1, "{host:?} {name}");
+            shop.program(name).finish()?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn what_does_not_fit_the_room_gets_a_second_segment() -> Result<()> {
+    for arch in ARCHES {
+        let shop = Workshop::new("overflow", arch, "clang")?;
+        let source = r#"
+            __attribute__((noinline)) int small(int x) { return x + 1; }
+            int large(int x) { __asm__(".rept 300000; nop; .endr"); return small(x) + 1; }
+            int main(int n, char **v) { return large(n) + small(n) != 5; }"#;
+        fs::write(shop.path("main.c"), source)?;
+        // This format does not tell how large a function is.
+        let calls = ["main", "large", "small"].map(|name| format!("0 [unknown] 0 1 {name} 0 0 1\n"));
+        fs::write(shop.path("app.fdata"), calls.concat())?;
+        let keep_apart = ["--keep-nops", "--inline-small-functions=false", "--use-old-text=false"];
+        shop.link("main.c", "app", &[&["-w", "--profile=app.fdata", "--verify"], &keep_apart[..]].concat())?;
+        assert_eq!(code_segments(&shop, "app")?, 2, "{arch}");
+        shop.tool(&format!("{arch}-linux-gnu-strip app"))?;
+        shop.program("app").finish()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_program_whose_data_must_be_near_its_code_does_without_room() -> Result<()> {
+    let shop = Workshop::new("tiny", "aarch64", "clang")?;
+    fs::write(
+        shop.path("main.c"),
+        "volatile int zero; char filler[300000] = {1}; int main(void) { return zero; }",
+    )?;
+    shop.link("main.c", "app", &["-mcmodel=tiny", "-fno-pic", "-no-pie", "--shuffle=1"])?;
+    assert_eq!(code_segments(&shop, "app")?, 2);
+    shop.program("app").finish().map(drop)
+}
+
+#[test]
+fn a_program_without_a_search_table_gains_none_and_still_throws() -> Result<()> {
+    for arch in ["x86_64", "aarch64"] {
+        let shop = Workshop::new("registered", arch, "gcc")?;
+        fs::write(shop.path("main.cpp"), "int main() { try { throw 1; } catch (int) {} }")?;
+        let flags = ["-static", "-Wl,--no-eh-frame-hdr", "--shuffle=1", "--skip=^[^m]", "--verify"];
+        shop.link("main.cpp", "app", &flags)?;
+        assert!(
+            !readelf(&shop, "app", "-S")?.contains("eh_frame_hdr")
+                && shop.tool("nm app")?.contains("main.stub")
+        );
+        shop.program("app").finish()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn sections_at_chosen_addresses_are_no_obstacle() -> Result<()> {
+    let shop = Workshop::new("section-start", "aarch64", "clang")?;
+    fs::write(shop.path("main.c"), "int main(void) {}")?;
+    for start in [".text=0x10000000", ".interp=0x400000", ".note.gnu.build-id=0x600000"] {
+        let option = format!("-Wl,--section-start={start}");
+        shop.link("main.c", "app", &["-no-pie", &option, "--shuffle=1", "--verify"])?;
+        assert!(shop.tool("nm app")?.contains("main.stub"), "{start}");
+        shop.program("app").finish()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_file_with_no_place_for_program_headers_is_rewritten_all_the_same() -> Result<()> {
+    let shop = Workshop::new("few-headers", "x86_64", "gcc")?;
+    fs::write(shop.path("main.cpp"), "int main() { try { throw 1; } catch (int) {} }")?;
+    let exits = r#"void _start(void) { __asm__("syscall" :: "a"(60), "D"(0)); __builtin_trap(); }"#;
+    fs::write(shop.path("bare.c"), exits)?;
+    // The first has notes to give up. The second has none, so its table moves.
+    for (line, table_moves) in [
+        ("g++ -static main.cpp", false),
+        ("gcc -static -nostdlib -Wl,--build-id=none,-z,noseparate-code bare.c", true),
+    ] {
+        shop.tool(&format!("{line} -O1 -s -o plain"))?;
+        shop.rewrite(&["--shuffle=1", "--verify"])?;
+        assert_eq!(!readelf(&shop, "app", "-l")?.contains("starting at offset 64"), table_moves, "{line}");
+        assert!(readelf(&shop, "app", "-S")?.contains(".symtab"), "{line}");
+        shop.program("app").finish()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_pointer_to_the_unwind_tables_keeps_them_in_place() -> Result<()> {
+    let shop = Workshop::new("held-frames", "x86_64", "gcc")?;
+    let source = r#"
+        extern const char __GNU_EH_FRAME_HDR[];
+        const char *volatile header = __GNU_EH_FRAME_HDR;
+        int main() { try { throw 1; } catch (int) {} return header[0] != 1; }"#;
+    fs::write(shop.path("main.cpp"), source)?;
+    let mut cc = compiler("gcc", "x86_64", true);
+    cc.current_dir(&shop.folder).args(Host::Gnu.hosted());
+    let ended =
+        cc.args(["-O1", "main.cpp", "-o", "app", "-Wl,--hotlink-shuffle=1,--hotlink-verify"]).finish()?;
+    assert_eq!(text(&ended.stderr), "");
+    assert!(readelf(&shop, "app", "-SW")?.contains(".hotlink.old.eh_frame_hdr"));
+    shop.program("app").finish().map(drop)
 }
 
 #[test]
@@ -158,26 +313,23 @@ fn riscv_code_is_split_far_from_its_old_place_and_calls_shrink() -> Result<()> {
     let shop = Workshop::new("split", "riscv64", "clang")?;
     fs::write(shop.path("large.h"), "char large[8 << 20];")?;
     // The program's own calls stay `auipc; jalr` in the plain link.
-    let flags = ["-static", "-Xclang=-target-feature", "-Xclang=-relax", "-include", "large.h"];
-    shop.link("counts.cpp", "app", &[&flags[..], &["--instrument=prof"]].concat())?;
-    shop.program("app").succeed()?;
-    shop.link("counts.cpp", "app", &[&flags[..], &["--profile=prof", "--report=report.json"]].concat())?;
-    shop.program("app").succeed()?;
+    let flags = ["-static", "-Xclang=-target-feature", "-Xclang=-relax", "-include", "large.h", "-Wl,-q"];
+    shop.link("counts.cpp", "plain", &flags)?;
+    // A file that is already linked gets its new code above the large variable.
+    for goal in ["--instrument=prof", "--profile=prof"] {
+        shop.rewrite(&[goal, "--report=report.json"])?;
+        shop.program("app").succeed()?;
+    }
 
     let report = shop.report()?;
-    let distance = |moved: &serde_json::Value| {
-        Some(
-            moved["hot"]["address"].as_u64()?
-                - moved["cold"]["address"].as_u64().filter(|&cold| cold < 0x80_0000)?,
-        )
-    };
-    let far = report["moved"]
-        .as_array()
-        .context("a list")?
-        .iter()
-        .filter(|moved| distance(moved) > Some(1 << 20))
-        .count();
-    assert!(far > 30, "{far} of {}", report["functions"]);
+    let is_far = |moved: &&serde_json::Value| moved["hot"]["address"].as_u64() > Some(8 << 20);
+    let moved = report["moved"].as_array().context("a list")?;
+    assert!(
+        moved.iter().filter(is_far).filter(|moved| !moved["cold"].is_null()).count() > 5,
+        "{}",
+        report["functions"]
+    );
+    assert!(moved.iter().any(|moved| !is_far(&moved)));
     let code = shop.disassemble("app", ".text.hotlink")?;
     let call = code.iter().position(|(.., text)| text.ends_with("<branches>")).context("a call")?;
     assert!(

@@ -29,8 +29,6 @@ pub struct LinkLine {
     /// `-O2` or `--branch-to-branch`.
     pub may_shortcut_branches: bool,
     pub merges_debug_names: bool,
-    /// The user has an order of sections in mind.
-    pub orders_sections: bool,
     /// A linker script lays out sections, or may do so.
     pub has_script: bool,
     /// The linker names something after its output, in the image or beside it.
@@ -106,8 +104,6 @@ impl LinkLine {
             ("O", _) => self.may_shortcut_branches |= text.parse().is_ok_and(|level: u32| level >= 2),
             ("branch-to-branch", _) => self.may_shortcut_branches = true,
             ("debug-names" | "no-debug-names", _) => self.merges_debug_names = name == "debug-names",
-            ("symbol-ordering-file" | "call-graph-ordering-file" | "shuffle-sections", _)
-            | ("bp-startup-sort" | "bp-compression-sort", _) => self.orders_sections = true,
             ("T" | "script" | "default-script" | "dT", _) => self.has_script = true,
             ("stats" | "perf", _) => self.prints_afterwards = true,
             ("version" | "help", _) => self.only_asks = true,

@@ -2,7 +2,6 @@
 
 mod capture;
 mod dependency_file;
-mod gather;
 mod host;
 mod image;
 mod import_library;
@@ -13,6 +12,7 @@ mod name;
 mod option;
 mod request;
 pub mod response_file;
+mod room;
 mod scratch;
 mod script;
 mod search;
@@ -25,6 +25,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use self::host::BuiltInLld;
 use self::host::{Crash, Host, Messages};
+use self::image::Image;
 use self::line::LinkLine;
 use self::listings::Listings;
 use self::name::LinkerName;
@@ -127,10 +128,10 @@ impl Link {
         let build_id_size = job.options.host.build_id.as_ref().map_or(0, BuildId::placeholder_len);
         let mut arguments = capture::arguments(host, line, build_id_size)?;
         arguments.extend(listings.arguments());
-        arguments.extend(gather::arguments(host.flavor, line, &mut job.options, &scratch)?);
+        let room = room::argument(host.flavor, line, &job.options, &scratch)?;
         // What reading the profile took would otherwise add to the linker's peak.
         release_memory();
-        let image = match capture::image(host, line, &arguments) {
+        let image = match self.image(&arguments, room, &scratch) {
             Ok(Some(image)) => image,
             Ok(None) => return Ok(()),
             Err(error) => return listings.salvage_map().and_then(|()| self.recover(error)),
@@ -146,6 +147,27 @@ impl Link {
         batch.add(&line.output, &output.image, files::EXECUTABLE)?;
         listings.iter().try_for_each(|(path, contents)| batch.add(path, contents, files::DATA))?;
         library::commit(&line.output, &output, batch)
+    }
+
+    /// The room lies between code and data, which is too far for some programs, as in AArch64's tiny code model.
+    fn image(
+        &self,
+        arguments: &[OsString],
+        room: Option<OsString>,
+        scratch: &Scratch,
+    ) -> Result<Option<Image>> {
+        let Self { line, host, .. } = self;
+        capture::image(host, line, &[arguments, room.as_slice()].concat()).or_else(|error| {
+            let trial = [arguments, &["-o".into(), scratch.path("trial")?.into()]].concat();
+            if room.is_none() || host.run(&trial, Messages::Hidden, None).is_err() {
+                return Err(error);
+            }
+            let output = line.output.display();
+            note(&format!(
+                "{output}: those errors came from the room for new code, which gets its own segment instead"
+            ));
+            capture::image(host, line, arguments)
+        })
     }
 
     /// A setting for a whole build must not break a link that only our additions upset.

@@ -5,14 +5,13 @@ use object::elf;
 use object::pod::{bytes_of, bytes_of_slice};
 use object::{U32, U64};
 
-use super::{Placed, Writer};
-use crate::elf::PROGRAM_HEADER_SIZE;
-use crate::elf::{Section, Segment};
+use super::writer::{Placed, Writer};
+use crate::elf::{Section, Segment, build_id};
 
 impl Writer<'_> {
-    /// `indices` maps the input's section numbers to the output's.
-    pub(super) fn write_headers(&mut self, indices: &[u16]) {
-        let renumber = |index: u32| indices.get(index as usize).map_or(0, |&number| number.into());
+    /// `numbers` maps the input's section numbers to the output's.
+    pub(super) fn write_headers(&mut self, numbers: &[u16]) {
+        let renumber = |index: u32| numbers.get(index as usize).map_or(0, |&number| number.into());
         let mut name = 1;
         let mut sections = vec![section_header(&Section::default(), 0)];
         for placed in self.sections() {
@@ -23,36 +22,60 @@ impl Writer<'_> {
             sections.push(section_header(&header, name));
             name += placed.name.len() as u32 + 1;
         }
-        let segments: Vec<_> = self.all_segments().iter().map(program_header).collect();
+        let (table_offset, table_address) = self.table_place();
+        let segments = self.all_segments(table_offset, table_address);
+        let segments: Vec<_> = segments.iter().map(program_header).collect();
 
-        let mut header = *self.image.header;
-        self.file.resize(self.file.len().next_multiple_of(8), 0);
+        let (mut header, sections_offset) = (*self.image.header, self.file.end().next_multiple_of(8));
         header.e_entry.set(LE, self.entry_point);
+        header.e_phoff.set(LE, table_offset);
         header.e_phnum.set(LE, segments.len() as u16);
-        header.e_shoff.set(LE, self.file.len() as u64);
+        header.e_shoff.set(LE, sections_offset);
         header.e_shnum.set(LE, sections.len() as u16);
         header.e_shstrndx.set(LE, elf::SymbolSection(renumber(header.e_shstrndx.get(LE).0.into()) as u16));
-        self.file.extend_from_slice(bytes_of_slice(&sections));
-        for (offset, bytes) in [(0, bytes_of(&header)), (header.e_phoff.get(LE), bytes_of_slice(&segments))] {
-            self.file[offset as usize..][..bytes.len()].copy_from_slice(bytes);
-        }
+        self.file.write(0, bytes_of(&header));
+        self.file.write(table_offset, bytes_of_slice(&segments));
+        self.file.write(sections_offset, bytes_of_slice(&sections));
     }
 
-    fn all_segments(&self) -> Vec<Segment> {
-        let mut all = Vec::new();
-        let last_load = self.image.segments.iter().rposition(Segment::is_load);
-        for (index, segment) in self.image.segments.iter().enumerate() {
+    /// The offset and address of the program headers.
+    fn table_place(&self) -> (u64, u64) {
+        self.moved_table.unwrap_or_else(|| match self.image.load_of_header_table() {
+            Some(load) => {
+                let address = load.address + (self.image.header.e_phoff.get(LE) - load.offset);
+                (self.loads.offset_of(address), address)
+            }
+            None => (size_of_val(self.image.header) as u64, 0),
+        })
+    }
+
+    fn all_segments(&self, offset: u64, address: u64) -> Vec<Segment> {
+        let (table, old) = (&self.plan.table, &self.image.segments);
+        let last_load = old.iter().rposition(Segment::is_load);
+        let (mut all, dropped_notes) = (Vec::new(), self.dropped_notes());
+        for (index, segment) in old.iter().enumerate() {
             match segment.kind {
                 elf::PT_NULL | elf::PT_GNU_EH_FRAME => {}
-                elf::PT_LOAD => all.extend(self.without_holes(segment)),
+                elf::PT_NOTE if dropped_notes.contains(&index) => {}
+                elf::PT_LOAD => {
+                    let parts = self.loads.parts.iter().filter(|part| part.origin == index);
+                    all.extend(parts.map(|part| part.segment));
+                }
                 elf::PT_PHDR => {
-                    let size = self.plan.header_count as u64 * PROGRAM_HEADER_SIZE;
-                    all.push(Segment { file_size: size, memory_size: size, ..*segment });
+                    let (file_size, memory_size) = (table.size(), table.size());
+                    all.push(Segment {
+                        offset,
+                        address,
+                        physical_address: address,
+                        file_size,
+                        memory_size,
+                        ..*segment
+                    });
                 }
                 _ => all.extend(self.follow_segment(segment)),
             }
             if Some(index) == last_load {
-                all.extend(self.segments.iter().map(|(_, new)| *new).filter(|new| new.memory_size > 0));
+                all.extend(self.new_segments.iter().filter(|new| new.memory_size > 0));
             }
         }
         if let Some(table) = self.appended.iter().find(|placed| *placed.name == *b".eh_frame_hdr") {
@@ -60,30 +83,20 @@ impl Writer<'_> {
                 Segment { kind: elf::PT_GNU_EH_FRAME, flags: elf::PF_R, alignment: 4, ..Segment::default() };
             all.push(covering(&template, table, table));
         }
+        assert!(all.len() <= table.count, "the plan counts every header");
         // A gap after the table would make `objcopy --only-keep-debug` fail.
-        all.resize(self.plan.header_count, Segment::default());
+        all.resize(table.count, Segment::default());
         all
     }
 
-    /// The parts of a `PT_LOAD` that are left between holes.
-    fn without_holes(&self, load: &Segment) -> Vec<Segment> {
-        let part = |start: u64, end: u64| Segment {
-            offset: self.plan.new_offset(start),
-            address: load.address + (start - load.offset),
-            physical_address: load.physical_address.wrapping_add(start - load.offset),
-            file_size: end - start,
-            memory_size: (end - start + load.memory_size).saturating_sub(load.file_size),
-            ..*load
-        };
-        let mut parts = Vec::new();
-        let mut start = load.offset;
-        for hole in self.plan.holes.iter().filter(|hole| load.file_range().contains(&hole.range.start)) {
-            parts.push(part(start, hole.range.start));
-            start = hole.range.end;
-        }
-        parts.push(part(start, load.file_range().end));
-        parts.retain(|part| part.memory_size > 0);
-        parts
+    /// The `PT_NOTE` headers that are given up. Core dumps need that of the build ID, so it goes last.
+    fn dropped_notes(&self) -> Vec<usize> {
+        let (segments, id) = (&self.image.segments, build_id::find(self.image));
+        let mut notes: Vec<usize> =
+            (0..segments.len()).filter(|&at| segments[at].kind == elf::PT_NOTE).collect();
+        notes.sort_by_key(|&at| id.is_some_and(|(note, _)| segments[at].file_range().contains(&note.offset)));
+        notes.truncate(self.plan.table.dropped_notes);
+        notes
     }
 
     /// A segment that describes sections, such as `PT_NOTE`, where they are now.
@@ -99,11 +112,15 @@ impl Writer<'_> {
                     segment.address == 0
                 }
         };
-        let has_moved = |section: &Section| self.plan.moves(section.index) || !section.is_allocated();
-        if !self.image.sections.iter().any(|section| holds(section) && has_moved(section)) {
-            return Some(Segment { offset: self.plan.new_offset(segment.offset), ..*segment });
+        // The build ID note may have shrunk.
+        let has_changed = |section: &Section| {
+            self.plan.moves(section.index) || !section.is_allocated() || segment.kind == elf::PT_NOTE
+        };
+        if !self.image.sections.iter().any(|section| holds(section) && has_changed(section)) {
+            return Some(Segment { offset: self.loads.follow(segment.address, segment.offset), ..*segment });
         }
-        let mut members = self.sections().filter(|placed| holds(&self.image.sections[placed.header.index]));
+        let mut members =
+            self.sections().filter(|placed| self.image.sections.get(placed.header.index).is_some_and(holds));
         let first = members.next()?;
         Some(covering(segment, first, members.last().unwrap_or(first)))
     }

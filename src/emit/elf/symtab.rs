@@ -7,7 +7,8 @@ use object::LittleEndian as LE;
 use object::elf::{self, Sym64};
 use object::{U16, U32, U64};
 
-use crate::elf::{Symbol, SymbolTable};
+use super::numbering::Numbering;
+use crate::elf::{Image, Symbol, SymbolTable};
 
 /// A local symbol that the output gains.
 #[derive(Debug)]
@@ -28,14 +29,6 @@ pub struct SymbolEdits {
     pub added: Vec<NewSymbol>,
 }
 
-/// How the output's sections relate to the input's.
-pub(super) trait SectionMap {
-    /// The new section and address of a symbol that was not edited, unless its section is gone.
-    fn follow(&self, section: usize, symbol: &Symbol) -> Option<(u16, u64)>;
-    /// The section that holds code at an output address.
-    fn code_section(&self, address: u64) -> u16;
-}
-
 fn place(raw: &mut Sym64<LE>, (section, address): (u16, u64)) {
     raw.st_shndx.set(LE, elf::SymbolSection(section));
     raw.st_value.set(LE, address);
@@ -46,7 +39,7 @@ fn update(
     table: &SymbolTable,
     symbol: &Symbol,
     extent: Option<&Range<u64>>,
-    map: &impl SectionMap,
+    map: &Numbering,
 ) -> Option<Sym64<LE>> {
     let mut raw = table.raw[symbol.index as usize];
     if let Some(extent) = extent {
@@ -58,11 +51,7 @@ fn update(
     Some(raw)
 }
 
-pub(super) fn dynamic_symbols(
-    table: &SymbolTable,
-    edits: &SymbolEdits,
-    map: &impl SectionMap,
-) -> Vec<Sym64<LE>> {
+pub(super) fn dynamic_symbols(table: &SymbolTable, edits: &SymbolEdits, map: &Numbering) -> Vec<Sym64<LE>> {
     let updated = |symbol: Symbol| {
         let extent = edits.changed_dynamic.get(&symbol.index);
         update(table, &symbol, extent, map).unwrap_or(table.raw[symbol.index as usize])
@@ -77,18 +66,15 @@ pub(super) struct Symtab {
 }
 
 impl Symtab {
-    pub(super) fn new(
-        table: &SymbolTable,
-        edits: &SymbolEdits,
-        map: &impl SectionMap,
-        keep_locals: bool,
-    ) -> Self {
+    pub(super) fn new(image: &Image, edits: &SymbolEdits, map: &Numbering, keep_locals: bool) -> Self {
+        let table = &image.symbols;
         let mut symtab = Symtab { symbols: vec![Sym64::default()], strings: vec![0], local_count: 0 };
         let added_size: usize = edits.added.iter().map(|symbol| symbol.name.len() + 1).sum();
         symtab.strings.reserve(table.strings.len() + added_size);
         symtab.symbols.reserve(table.raw.len() + edits.added.len());
         let keep = |symtab: &mut Symtab, symbol: Symbol| {
             let raw = match edits.changed.get(&symbol.index) {
+                _ if image.room.as_ref().is_some_and(|room| room.symbol == symbol.index) => None,
                 Some(None) => None,
                 edit => update(table, &symbol, edit.and_then(Option::as_ref), map),
             };
@@ -122,7 +108,7 @@ impl Symtab {
         self.strings.push(0);
     }
 
-    fn add(&mut self, new: &NewSymbol, map: &impl SectionMap) {
+    fn add(&mut self, new: &NewSymbol, map: &Numbering) {
         let raw = Sym64 {
             st_info: elf::STB_LOCAL | new.kind,
             st_shndx: U16::new(LE, elf::SymbolSection(map.code_section(new.range.start))),
