@@ -1,5 +1,6 @@
 //! Who calls each function of the old code, and which functions the program knows by address.
 
+use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
 use foldhash::{HashMap, HashSet};
@@ -7,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use super::data::DataUses;
 use super::isa::{self, Stored};
 use super::rewrite::Rewrite;
-use super::survey::{DirectCall, Survey};
+use super::survey::{DirectCall, Exit, Survey};
 
 pub struct Callers<'a> {
     rewrite: &'a Rewrite<'a>,
@@ -15,15 +16,20 @@ pub struct Callers<'a> {
     data: &'a DataUses,
     /// The addresses of code that an instruction computes, or loads from the GOT.
     pub computed: HashSet<u64>,
-    /// By group. Most rewrites never ask.
-    incoming: OnceLock<HashMap<usize, Incoming>>,
+    /// Most rewrites never ask for these two.
+    incoming: OnceLock<HashMap<FunctionStart, Incoming>>,
+    callees: OnceLock<BTreeSet<u64>>,
 }
+
+/// Names a function by the address of one of its fragments.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct FunctionStart(u64);
 
 #[derive(Clone, Default)]
 pub struct Incoming {
     pub calls: Vec<DirectCall>,
-    /// The groups that jump to it, and so pass their own callers on.
-    jumpers: Vec<usize>,
+    /// The functions that jump to it, and so pass their own callers on.
+    jumpers: Vec<FunctionStart>,
     /// Whether it may also be called through a pointer.
     pub is_open: bool,
 }
@@ -40,20 +46,32 @@ impl<'a> Callers<'a> {
         });
         let all = taken().chain(in_slots).chain(relocated.map(|relocation| relocation.target));
         let computed = all.filter(|&address| image.is_code(address)).collect();
-        Callers { rewrite, survey, data, computed, incoming: OnceLock::new() }
+        Callers { rewrite, survey, data, computed, incoming: OnceLock::new(), callees: OnceLock::new() }
     }
 
-    pub fn group_at(&self, address: u64) -> usize {
-        self.survey.group_at(self.rewrite, address)
+    /// The fragments of a function count as one. Code without symbols or FDEs is cut where calls enter it.
+    pub fn function_at(&self, address: u64) -> FunctionStart {
+        let tiles = &self.rewrite.tiles;
+        let Some(index) = tiles.index_at(address) else { return FunctionStart(address) };
+        if !tiles.all[index].is_gap {
+            return FunctionStart(tiles.all[self.survey.group_of(index)].range.start);
+        }
+        let callees = self.callees.get_or_init(|| self.survey.calls.iter().map(|call| call.target).collect());
+        FunctionStart(
+            callees
+                .range(tiles.all[index].range.start..=address)
+                .next_back()
+                .map_or(tiles.all[index].range.start, |&callee| callee),
+        )
     }
 
-    /// The calls that a return from `group` may go back to.
-    pub fn of(&self, group: usize) -> Incoming {
+    /// The calls that a return from `function` may go back to.
+    pub fn of(&self, function: FunctionStart) -> Incoming {
         let incoming = self.incoming.get_or_init(|| self.index());
-        let (mut all, mut seen, mut pending) = (Incoming::default(), HashSet::default(), vec![group]);
-        while let Some(group) = pending.pop() {
-            match incoming.get(&group) {
-                _ if !seen.insert(group) => {}
+        let (mut all, mut seen, mut pending) = (Incoming::default(), HashSet::default(), vec![function]);
+        while let Some(function) = pending.pop() {
+            match incoming.get(&function) {
+                _ if !seen.insert(function) => {}
                 Some(Incoming { calls, jumpers, is_open }) => {
                     all.calls.extend(calls);
                     all.is_open |= is_open;
@@ -65,17 +83,17 @@ impl<'a> Callers<'a> {
         all
     }
 
-    fn index(&self) -> HashMap<usize, Incoming> {
-        let mut all = HashMap::<usize, Incoming>::default();
+    fn index(&self) -> HashMap<FunctionStart, Incoming> {
+        let mut all = HashMap::<FunctionStart, Incoming>::default();
         for &call in &self.survey.calls {
-            all.entry(self.group_at(call.target)).or_default().calls.push(call);
+            all.entry(self.function_at(call.target)).or_default().calls.push(call);
         }
-        for &(target, tile) in &self.survey.exits {
-            all.entry(self.group_at(target)).or_default().jumpers.push(self.survey.group_of(tile));
+        for &Exit { jump, target } in &self.survey.exits {
+            all.entry(self.function_at(target)).or_default().jumpers.push(self.function_at(jump));
         }
         let named = self.data.words.iter().map(|word| word.value.old).chain(self.computed.iter().copied());
         for entry in named.filter(|&address| self.rewrite.is_entry(address)) {
-            all.entry(self.group_at(entry)).or_default().is_open = true;
+            all.entry(self.function_at(entry)).or_default().is_open = true;
         }
         all
     }

@@ -93,6 +93,9 @@ impl DynamicArray {
 
     fn relocations<'a>(&self, image: &ElfFile<'a>) -> Option<&'a [u8]> {
         let start = self.get(elf::DT_RELA);
-        image.bytes(&(start..start.checked_add(self.get(elf::DT_RELASZ))?))
+        let whole = start..start.checked_add(self.get(elf::DT_RELASZ))?;
+        // Some linkers count the PLT's relocations in. The loader applies those apart.
+        let end = Some(self.get(elf::DT_JMPREL)).filter(|plt| whole.contains(plt)).unwrap_or(whole.end);
+        image.bytes(&(start..end))
     }
 }

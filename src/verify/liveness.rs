@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 
 use foldhash::HashSet;
 
-use super::callers::Callers;
+use super::callers::{Callers, FunctionStart};
 use super::isa::{Flow, Insn, InsnDecoder, Registers, each_register};
 use super::rewrite::Rewrite;
 
@@ -32,8 +32,8 @@ pub enum Need {
 /// Where the code on a path returns to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Caller {
-    /// To any caller of a group of tiles.
-    AnyOf(usize),
+    /// To any caller of a function.
+    AnyOf(FunctionStart),
     /// To the end of a call that the path has made. `outer` is the index of its own caller.
     Known { end: u64, link: Registers, outer: usize },
 }
@@ -46,8 +46,8 @@ struct Exploration<'e> {
     /// The nearest instructions come first.
     pending: VecDeque<(u64, usize)>,
     seen: HashSet<(u64, Caller)>,
-    /// The groups whose callers have been added, each with the register that it returned through.
-    left: HashSet<(usize, Registers)>,
+    /// The functions whose callers have been added, each with the register that it returned through.
+    left: HashSet<(FunctionStart, Registers)>,
     budget: usize,
     need: Need,
 }
@@ -61,7 +61,7 @@ pub fn at(
     registers: Registers,
 ) -> Need {
     let search = |register| {
-        let (callers, pending) = (vec![Caller::AnyOf(all_callers.group_at(start))], [(start, 0)].into());
+        let (callers, pending) = (vec![Caller::AnyOf(all_callers.function_at(start))], [(start, 0)].into());
         let (seen, left) = Default::default();
         Exploration { rewrite, all_callers, callers, pending, seen, left, budget: BUDGET, need: Need::Dead }
             .run(decoder, register)
@@ -111,15 +111,15 @@ impl Exploration<'_> {
                 self.pending.extend((!tiles.ends_at(end)).then_some((end, outer)));
             }
             Caller::Known { .. } => self.need = Need::Escapes,
-            Caller::AnyOf(group) if self.left.insert((group, exit.reads)) => {
-                let mut incoming = self.all_callers.of(group);
+            Caller::AnyOf(function) if self.left.insert((function, exit.reads)) => {
+                let mut incoming = self.all_callers.of(function);
                 incoming.calls.retain(|call| undoes(call.link));
                 if incoming.is_open || incoming.calls.is_empty() {
                     self.need = Need::Escapes;
                 }
                 self.budget += if caller == 0 { BUDGET_FOR_CALLER * incoming.calls.len() } else { 0 };
                 for call in incoming.calls.iter().filter(|call| !tiles.ends_at(call.end)).take(self.budget) {
-                    self.go(call.end, Caller::AnyOf(self.all_callers.group_at(call.end)));
+                    self.go(call.end, Caller::AnyOf(self.all_callers.function_at(call.end)));
                 }
             }
             Caller::AnyOf(_) => {}

@@ -86,7 +86,7 @@ fn check(rewrite: &Rewrite) -> Result<Summary, Mismatch> {
 
     let pointers = walk::settle(rewrite, &survey, &data, &mut found)?;
     identity::check(rewrite, &pointers, &found.passages)?;
-    returns::check_named(rewrite, &survey, &data, &pointers, &found.calls)?;
+    found.summary.undecided += returns::check_named(rewrite, &survey, &data, &pointers, &found.calls)?;
     found.summary.undecided += returns::check_bytes_after(rewrite, &found.calls)?;
     Ok(found.summary)
 }

@@ -16,14 +16,15 @@ use super::read::{ElfFile, Relocation};
 use super::rewrite::Rewrite;
 use super::survey::Survey;
 
-/// A name for the address after a call must lead to the end of every copy of that call.
+/// A name for the address after a call must lead to the end of every copy of that call. Returns how many
+/// calls stay undecided.
 pub fn check_named(
     rewrite: &Rewrite,
     survey: &Survey,
     data: &DataUses,
     pointers: &[PointerPair],
     calls: &[MovedCall],
-) -> Result<(), Mismatch> {
+) -> Result<usize, Mismatch> {
     let image = rewrite.images.old;
     let ends: HashSet<u64> = calls.iter().map(|call| call.end.old).collect();
     let follows_call = |address| ends.contains(&address) && rewrite.tiles.function_at(address).is_none();
@@ -64,7 +65,10 @@ pub fn check_named(
                 .from(name.site),
         )
     };
-    calls.par_iter().filter_map(check).min().map_or(Ok(()), Err)
+    // With neither symbols nor FDEs, the name may as well mean a function that follows a call which never returns.
+    let is_doubtful = |mismatch: &Mismatch| rewrite.tiles.at(mismatch.at.old).is_some_and(|tile| tile.is_gap);
+    let (doubtful, certain): (Vec<_>, Vec<_>) = calls.par_iter().filter_map(check).partition(is_doubtful);
+    certain.into_iter().min().map_or(Ok(doubtful.len()), Err)
 }
 
 /// Whether a word lies in a row of pointers to code, whose start the function takes that it points into.

@@ -1,6 +1,6 @@
 //! The generated functions of a linked file, disassembled.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::{Context, Result};
@@ -97,6 +97,20 @@ impl<'a> Listing<'a> {
         let target = number(last).filter(|_| transfers).map(|target| target.wrapping_add(origin));
         let operands = if target.is_some() { rest } else { operands }.into();
         Some(Line { len: insn.len(), mnemonic: mnemonic.into(), operands, target })
+    }
+
+    /// The instructions that calls, jumps and branches lead to from `run`.
+    pub fn reached_directly(&self) -> BTreeSet<u64> {
+        let (mut reached, mut pending) =
+            (BTreeSet::new(), Vec::from_iter(self.file.symbol_by_name("run").map(|run| run.address())));
+        while let Some(address) = pending.pop() {
+            if let Some(line) = self.lines.get(&address).filter(|_| reached.insert(address)) {
+                let leaves =
+                    line.is_jump() || ["ret", "br", "jr"].contains(&line.mnemonic.trim_start_matches("c."));
+                pending.extend(line.target.into_iter().chain((!leaves).then_some(address + line.len as u64)));
+            }
+        }
+        reached
     }
 
     pub fn section(&self, name: &str) -> Range<u64> {

@@ -95,9 +95,13 @@ impl Subject<'_> {
                 _ => {}
             }
         }
+        // Elsewhere tables are copied only without relocations, and the first is at the start.
+        copied.push(self.after.section(".rodata.hotlink").start);
         copied.retain(|table| self.after.section(".rodata.hotlink").contains(table));
-        let copies =
-            copied.into_iter().flat_map(|table| self.swaps(&[table, table + 4, table + 8, table + 12], 4));
+        let entries = if copied.len() > 1 { 4 } else { 5 };
+        let copies = copied
+            .into_iter()
+            .flat_map(|table| self.swaps(&[0, 4, 8, 12, 16].map(|offset| table + offset)[..entries], 4));
         let in_place = self.changed(".rodata", 4);
         let stale = in_place.iter().map(|&site| (site, bytes(&self.before, site, 4).to_vec()));
         copies.chain(self.swaps(&in_place, 4)).chain(stale).collect()
@@ -108,6 +112,11 @@ impl Subject<'_> {
             .into_iter()
             .flat_map(|name| self.after.section(name));
         sites.map(|site| (site, vec![bytes(&self.after, site, 1)[0] ^ 0x10])).collect()
+    }
+
+    fn old_code(&self) -> Vec<Mutation> {
+        let real = self.before.lines.iter().filter(|(_, line)| !line.is_padding() && line.target.is_none());
+        real.map(|(&address, _)| (address, vec![bytes(&self.after, address, 1)[0] ^ 0x80])).collect()
     }
 
     /// Makes a long RISC-V jump go through the stack pointer.
@@ -196,11 +205,12 @@ fn verify(before: &Path, after: &Path) -> std::process::Command {
     command
 }
 
-fn check(arch: &'static str) -> Result<()> {
+fn check(arch: &'static str, has_relocations: bool) -> Result<()> {
     let source = generator::program(1, REACHES[0], GAPS[2]);
-    let program = Program::compile("mutations", arch, "gcc", "-O2 -fPIE -pie", &source)?;
+    let program =
+        Program::compile(&format!("mutations-{has_relocations}"), arch, "gcc", "-O2 -fPIE -pie", &source)?;
     // The spare build ID is evicted in place of the relocations, which then keep their addresses.
-    let spare = format!("-Wl,-q,--build-id=0x{}", "00".repeat(400));
+    let spare = format!("-Wl,{}--build-id=0x{}", if has_relocations { "-q," } else { "" }, "00".repeat(400));
     let before = program.link("before", Host::Lld.plain(), &[&spare])?;
     let [after, damaged] = ["after", "damaged"].map(|name| program.folder.join(name));
     support::command(HOTLINK)
@@ -239,6 +249,19 @@ fn check(arch: &'static str) -> Result<()> {
     ];
     kinds.extend((arch == "riscv64").then(|| ("a scratch register", subject.scratch_registers())));
 
+    if !has_relocations {
+        // No pointer changes, and the other kinds are checked in the same way as with relocations.
+        kinds.retain(|(kind, _)| ["a jump's target", "a displacement", "a table entry"].contains(kind));
+        // A copy's computed gotos lead back to the old code, so the copies of their targets never run.
+        let reached = subject.after.reached_directly();
+        for (_, mutations) in &mut kinds {
+            mutations.retain(|(address, _)| {
+                reached.contains(address) || !subject.after.lines.contains_key(address)
+            });
+        }
+        kinds.push(("old code", subject.old_code()));
+    }
+
     let mut random = Random(1);
     for (kind, mut mutations) in kinds {
         ensure!(mutations.len() >= 4, "the program offers only {} ways to damage {kind}", mutations.len());
@@ -259,15 +282,18 @@ fn check(arch: &'static str) -> Result<()> {
 
 #[test]
 fn x86_64() -> Result<()> {
-    check("x86_64")
+    check("x86_64", true)?;
+    check("x86_64", false)
 }
 
 #[test]
 fn aarch64() -> Result<()> {
-    check("aarch64")
+    check("aarch64", true)?;
+    check("aarch64", false)
 }
 
 #[test]
 fn riscv64() -> Result<()> {
-    check("riscv64")
+    check("riscv64", true)?;
+    check("riscv64", false)
 }

@@ -177,6 +177,22 @@ label:
         .quad .Lafter_nop
 #endif
 
+#ifdef __aarch64__
+#define SIGNED_BODY hint 27; .cfi_negate_ra_state; WORK; hint 31; .cfi_negate_ra_state; ret
+
+FUNCTION(names_its_key)
+        .cfi_b_key_frame
+        SIGNED_BODY
+END(names_its_key)
+
+FUNCTION(may_name_its_key)
+#ifdef SECOND_KEY
+        .cfi_b_key_frame
+#endif
+        SIGNED_BODY
+END(may_name_its_key)
+#endif
+
 // Callees whose stubs need a register, because the new code lies beyond a large .bss. Each frees one itself.
 #ifndef __x86_64__
 #ifdef __aarch64__

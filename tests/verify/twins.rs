@@ -12,6 +12,8 @@ use object::{Object, ObjectSection, ObjectSymbol};
 use crate::listing::Listing;
 use crate::support::{self, ARCHES, HOTLINK, Host, PROJECT, Run};
 
+const WITH_RELOCATIONS: &str = "twins.S";
+const WITHOUT_RELOCATIONS: &str = "copied.S";
 const PASSES: &str = "--shuffle=1 --skip=^fixed_ --inline-small-functions --keep-nops=false";
 
 const TAGGED_NOP: [u8; 7] = [0x0f, 0x1f, 0x80, 0x34, 0x12, 0, 0];
@@ -44,7 +46,8 @@ impl Twins {
         let mut cc = support::compiler("clang", self.arch, false);
         cc.current_dir(&self.folder).args(Host::Lld.plain()).args(["-nostdlib", "-static", "-o", variant]);
         // The spare build ID makes room for more program headers.
-        cc.arg(format!("-Wl,-q,--no-relax,--eh-frame-hdr,--build-id=0x{}", "00".repeat(400)));
+        cc.arg(format!("-Wl,--no-relax,--eh-frame-hdr,--build-id=0x{}", "00".repeat(400)));
+        cc.args((self.source != WITHOUT_RELOCATIONS).then_some("-Wl,-q"));
         cc.arg(format!("-D{variant}")).arg(format!("{PROJECT}/tests/verify/{}", self.source)).finish()?;
         Ok(fs::read(self.folder.join(variant))?)
     }
@@ -68,7 +71,10 @@ impl Twins {
         let twin = self.link(variant)?;
         let (listing, mut output) = (Listing::new(self.arch, &self.output)?, self.output.clone());
         let (harmless, harmful) = (object::File::parse(&*self.harmless)?, object::File::parse(&*twin)?);
-        for section in harmful.sections().filter(|section| section.address() != 0) {
+        let stays = |name: &str| !name.starts_with(".eh_frame");
+        for section in
+            harmful.sections().filter(|section| section.address() != 0 && section.name().is_ok_and(stays))
+        {
             let before =
                 harmless.section_by_name(section.name()?).context("the twins have the same sections")?;
             ensure!(
@@ -95,7 +101,7 @@ impl Twins {
 #[test]
 fn code_that_the_program_looks_at() -> Result<()> {
     for arch in ARCHES {
-        let mut twins = Twins::new("looks", arch, "twins.S", PASSES)?;
+        let mut twins = Twins::new("looks", arch, WITH_RELOCATIONS, PASSES)?;
         if let Some(operand) = memchr::memmem::find(&twins.output, &TAGGED_NOP) {
             twins.output[operand + 3..][..4].fill(0);
             twins.verify("HARMLESS", &twins.output)?.finish()?;
@@ -114,7 +120,7 @@ fn code_that_the_program_looks_at() -> Result<()> {
 #[test]
 fn a_return_address_that_a_table_lists() -> Result<()> {
     for arch in ARCHES {
-        let twins = Twins::new("lists", arch, "twins.S", "--shuffle=1 --skip=^fixed_")?;
+        let twins = Twins::new("lists", arch, WITH_RELOCATIONS, "--shuffle=1 --skip=^fixed_")?;
         for variant in ["LISTS_DISTANCE", "LISTS_POINTER"] {
             twins.expect_rejection(variant, "no longer returns to the address that is named")?;
         }
@@ -129,7 +135,7 @@ fn a_linkage_register_that_a_caller_keeps() -> Result<()> {
     for (arch, register, fields, callees) in
         [aarch64, ("riscv64", 6, &[&[7], &[15]], &["keeper", "outlined"])]
     {
-        let mut twins = Twins::new("keeps", arch, "twins.S", PASSES)?;
+        let mut twins = Twins::new("keeps", arch, WITH_RELOCATIONS, PASSES)?;
         for callee in callees {
             let stub = twins.output_at(twins.address_of(callee)?)?;
             for (word, shifts) in stub.as_chunks_mut().0.iter_mut().zip(fields) {
@@ -144,4 +150,22 @@ fn a_linkage_register_that_a_caller_keeps() -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[test]
+fn a_way_under_the_jump_to_a_copy() -> Result<()> {
+    // On AArch64 that jump is one instruction.
+    for arch in ["x86_64", "riscv64"] {
+        let twins = Twins::new("covered", arch, WITHOUT_RELOCATIONS, "--shuffle=1 --skip=^jumper$")?;
+        for way in ["BRANCH_TARGET", "CASE", "LANDING_PAD"] {
+            twins.expect_rejection(&format!("{way}=.Lsecond"), "an instruction under a jump")?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_return_address_that_is_signed_with_the_other_key() -> Result<()> {
+    Twins::new("key", "aarch64", WITH_RELOCATIONS, PASSES)?
+        .expect_rejection("SECOND_KEY", "the unwind rules differ")
 }

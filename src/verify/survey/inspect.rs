@@ -18,7 +18,7 @@ pub struct Inspection {
     pub overwritten: Vec<Overwritten>,
     pub found: Obligations,
     pub calls: Vec<DirectCall>,
-    pub exits: Vec<u64>,
+    pub exits: Vec<Exit>,
     pub taken: Vec<u64>,
     pub loaded_slots: Vec<u64>,
 }
@@ -29,6 +29,12 @@ pub struct DirectCall {
     pub end: u64,
     /// The registers that it writes, which include the one that takes the return address.
     pub link: Registers,
+}
+
+/// A jump or a branch that leaves its tile.
+pub struct Exit {
+    pub jump: u64,
+    pub target: u64,
 }
 
 pub fn tile(rewrite: &Rewrite, decoder: &mut dyn InsnDecoder, tile: &Tile) -> Result<Inspection, Mismatch> {
@@ -124,7 +130,7 @@ impl Inspection {
         let leaves = !tile.range.contains(&at.old);
         match old.flow {
             Flow::Call => self.calls.push(DirectCall { target: at.old, end: old.end(), link: old.writes }),
-            _ => self.exits.extend(leaves.then_some(at.old)),
+            _ => self.exits.extend(leaves.then_some(Exit { jump: old.address, target: at.old })),
         }
         // Nothing runs a branch that is gone itself.
         let is_gone = overwritten.last().is_some_and(|last| last.range.contains(&old.address));

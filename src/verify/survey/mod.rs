@@ -8,7 +8,7 @@ mod overwritten;
 
 use rayon::prelude::*;
 
-pub use inspect::DirectCall;
+pub use inspect::{DirectCall, Exit};
 pub use overwritten::Overwritten;
 
 use super::both::Both;
@@ -32,8 +32,7 @@ pub struct Survey {
     /// The GOT slots that code loads into a register.
     pub loaded_slots: Vec<u64>,
     pub calls: Vec<DirectCall>,
-    /// Where jumps lead out of a tile, each with that tile.
-    pub exits: Vec<(u64, usize)>,
+    pub exits: Vec<Exit>,
     /// The tiles in place that may hold data, so that an instruction may start at any byte.
     pub misread: Vec<usize>,
 }
@@ -60,7 +59,7 @@ impl Survey {
             survey.is_vacated.push(tile.is_vacated || is_doubtful);
             survey.jumps_indirectly[survey.groups[index]] |= tile.jumps_indirectly;
             survey.taken.extend(tile.taken.iter().map(|&address| (address, index)));
-            survey.exits.extend(tile.exits.iter().map(|&address| (address, index)));
+            survey.exits.extend(tile.exits);
             survey.loaded_slots.extend(tile.loaded_slots);
             survey.calls.extend(tile.calls);
             survey.overwritten.extend(tile.overwritten);
@@ -154,8 +153,8 @@ fn groups(rewrite: &Rewrite, all: &[Inspection]) -> Vec<usize> {
     }
     let mut parents: Vec<usize> = (0..all.len()).collect();
     for (index, tile) in all.iter().enumerate() {
-        let inner = tile.exits.iter().filter(|&&exit| !rewrite.is_entry(exit));
-        for other in inner.filter_map(|&exit| rewrite.tiles.index_at(exit)) {
+        let inner = tile.exits.iter().filter(|exit| !rewrite.is_entry(exit.target));
+        for other in inner.filter_map(|exit| rewrite.tiles.index_at(exit.target)) {
             let (one, other) = (root(&mut parents, index), root(&mut parents, other));
             parents[one] = other;
         }

@@ -59,29 +59,33 @@ impl Walker<'_, '_> {
         Ok(())
     }
 
-    /// Finds the upper half that the old code added to, which must be the same on every path.
+    /// Finds the upper half that the old code added to. Spare entries of a table can make paths that do not exist,
+    /// so where several halves lead there, the nearest counts.
     fn complete(&mut self, Rebuilt { low, site, value }: Rebuilt) -> Result<PointerPair, Mismatch> {
-        let (mut highs, mut seen, mut pending) = (Vec::new(), HashSet::default(), vec![low.address]);
+        let (mut writers, mut seen, mut pending) = (Vec::new(), HashSet::default(), vec![low.address]);
         while let Some(address) = pending.pop() {
             for before in
                 self.walk.labels.predecessors(address).into_iter().filter(|&before| seen.insert(before))
             {
-                match self.decoder.decode(self.rewrite.images.old, before) {
-                    insn if insn.writes & low.reads != 0 => {
-                        highs.push(insn.operand(Usage::High).or(insn.operand(Usage::Anchor)))
-                    }
-                    _ => pending.push(before),
-                }
+                let insn = self.decoder.decode(self.rewrite.images.old, before);
+                if insn.writes & low.reads != 0 { writers.push(insn) } else { pending.push(before) }
             }
         }
+        writers.sort_by_key(|writer| low.address.wrapping_sub(writer.address));
+        let mut highs: Vec<_> = writers
+            .iter()
+            .map(|writer| writer.operand(Usage::High).or(writer.operand(Usage::Anchor)))
+            .collect();
         highs.dedup();
+        self.found.summary.undecided += usize::from(highs.len() > 1);
         let site = Both { old: low.address, new: site };
-        match (&highs[..], low.operand(Usage::Low)) {
-            (&[Some(high)], Some(low)) => {
-                Ok(PointerPair { value: Both { old: high.wrapping_add(low), new: value }, site })
-            }
-            _ => Err(Mismatch::at(site, INSTRUCTIONS_DIFFER)),
-        }
+        let (high, low) = highs
+            .first()
+            .copied()
+            .flatten()
+            .zip(low.operand(Usage::Low))
+            .ok_or(Mismatch::at(site, INSTRUCTIONS_DIFFER))?;
+        Ok(PointerPair { value: Both { old: high.wrapping_add(low), new: value }, site })
     }
 
     fn follow_dispatches(&mut self, copies: &CopiedTables) -> Result<(), Mismatch> {

@@ -179,8 +179,8 @@ impl Walker<'_, '_> {
             return Ok(());
         }
         // A long jump is several instructions, and under it an old FDE may move on to its next row.
-        let is_long = insn.flow == Flow::Jump && self.decoder.alignment() > 1;
-        let last = if is_long { insn.end() - 1 } else { insn.address };
+        let is_long = insn.flow == Flow::Jump && self.decoder.alignment() > 1 && insn.len > 4;
+        let last = if is_long { insn.end() - 4 } else { insn.address };
         for address in [insn.address, last] {
             let rules = self.unwinders.new.rules(address).map(|rules| rules.caller);
             if !peers
