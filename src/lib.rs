@@ -128,12 +128,13 @@ fn run(image: Image, options: &Options) -> Result<Output> {
     let stamp = account.stamp(&program, &layout, options);
     let Emitted { image, symbols } = clock
         .stage("emit", || emit::emit(&program, &plan, options, &layout, counters, &stamp, debug.sections))?;
-    if options.verify {
-        clock.stage("verify", || verify::verify(bytes, &image))?;
-    }
-    report::conclude(&program, &layout, &account, None, clock.stages, options)?;
+    let verified =
+        options.verify.then(|| clock.stage("verify", || verify::verify(bytes, &image))).transpose()?;
+    let summary = verified.and_then(|summary| serde_json::to_value(summary).ok());
+    report::conclude(&program, &layout, &account, summary, clock.stages, options)?;
 
-    let warnings = [warnings, debug.warnings].concat();
+    let caveat = verified.and_then(|summary| summary.caveat());
+    let warnings = warnings.into_iter().chain(debug.warnings).chain(caveat).collect();
     Ok(Output { image, warnings, dependencies, side_files: debug.side_files, symbols })
 }
 

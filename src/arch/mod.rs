@@ -105,6 +105,14 @@ pub struct Cost {
     pub detours: bool,
 }
 
+/// An instruction on a path.
+#[derive(Clone, Copy)]
+pub struct Passed<'a> {
+    pub bytes: &'a [u8],
+    /// Whether the path goes on at its target.
+    pub is_taken: bool,
+}
+
 pub trait Arch: micro::Assemble + Sync {
     fn facts(&self) -> &Facts;
 
@@ -159,6 +167,11 @@ pub trait Arch: micro::Assemble + Sync {
 
     /// What an instruction adds to a register, if it can be the lower half of an address.
     fn lower_half(&self, _insn: &[u8]) -> Option<(Register, i64)> {
+        None
+    }
+
+    /// The largest value that `index` can have after a path, which is given from its last instruction back.
+    fn largest_index(&self, _path: &mut dyn Iterator<Item = Passed>, _index: Register) -> Option<u64> {
         None
     }
 

@@ -90,10 +90,17 @@ impl Plan {
         let unwind = UNWIND_SECTIONS.iter().filter_map(|name| image.section_named(name));
         let unwind: Vec<usize> =
             unwind.filter(|section| section.is_allocated()).map(|section| section.index).collect();
-        let (replaced, superseded) = match mobility {
+        let (mut replaced, superseded) = match mobility {
             Mobility::UnwindAndLoaderTables => (unwind, Vec::new()),
             _ => (Vec::new(), unwind),
         };
+        // Nothing but its program header leads to this one.
+        replaced.extend(
+            image
+                .section_named(".sframe")
+                .filter(|section| section.is_allocated())
+                .map(|section| section.index),
+        );
         // A program without a search table registers its frames at start-up, which finds only the old ones if they stay.
         let had_search_table = image.segments.iter().any(|segment| segment.kind == elf::PT_GNU_EH_FRAME);
         let has_search_table = had_search_table || !superseded.is_empty();

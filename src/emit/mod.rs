@@ -5,6 +5,7 @@ mod code;
 mod counters;
 mod elf;
 mod references;
+mod sframe;
 mod symbols;
 mod unwind;
 
@@ -62,6 +63,7 @@ pub fn emit(
     }
     let tables = code::write_jump_tables(layout, &mut writer);
     unwind_tables.write(program.frames, &mut writer);
+    sframe::write(program, layout, &mut writer);
     writer.append(Access::Read, stamp::SECTION, 1, serde_json::to_vec(stamp).expect("a stamp is plain data"));
     let counters = counters.map(|counters| counters::append(program, layout, counters, &mut writer));
     if writer.end_address() - program.image.lowest_address() >= LARGEST_SPAN {

@@ -6,6 +6,7 @@
 //! yields a target, since those tables are rewritten. Any other arithmetic on an inner address, and any
 //! relocated entry that no dispatch claims, leaves the function alone.
 
+mod absolute;
 mod copies;
 mod values;
 
@@ -18,9 +19,9 @@ pub(super) use copies::copy_tables;
 
 use super::Draft;
 use super::table::{Formula, RawTable};
-use crate::arch::{Effects, Flow, Insn, Op, Usage};
+use crate::arch::{Effects, Flow, Insn, Op, Operand, Usage};
 use crate::base::Reason;
-use values::{Event, Join, State, Value};
+use values::{Event, Join, State, Takers, Value};
 
 #[derive(Default)]
 pub(super) struct Dispatches {
@@ -38,7 +39,18 @@ struct Findings {
     /// Each addition that yields a target, with the load of its entry.
     additions: BTreeMap<usize, (Formula, usize)>,
     jumps: Vec<(usize, Value)>,
+    /// By table, the instructions whose address of it a dispatch uses.
+    takers: HashMap<u64, Takers>,
+    /// By address, all that take it.
+    all_takers: HashMap<u64, Takers>,
     misuses_label: bool,
+}
+
+impl Findings {
+    /// Whether every instruction that takes a table's address means the table, and so may name a copy instead.
+    fn explains_takers(&self, table: u64) -> bool {
+        self.takers.get(&table) == self.all_takers.get(&table)
+    }
 }
 
 pub(super) fn resolve(draft: &mut Draft) -> Result<Dispatches, Reason> {
@@ -70,6 +82,20 @@ fn propagate(
     effects: &[Effects],
     tables: &mut HashMap<Formula, Option<RawTable>>,
 ) -> Findings {
+    let mut all_takers = HashMap::<u64, Takers>::default();
+    let mut next_bit = |target| {
+        let taken = all_takers.entry(target).or_default();
+        let bit = 1 << taken.count_ones().min(Takers::BITS - 1);
+        *taken |= bit;
+        bit
+    };
+    let takes = |operand: &Operand| matches!(operand.usage, Usage::Whole | Usage::Low | Usage::Guess);
+    draft.takers = draft
+        .code
+        .operands
+        .iter()
+        .map(|operand| if takes(operand) { next_bit(operand.target) } else { 0 })
+        .collect();
     loop {
         let findings = Propagation::run(draft, effects, tables, Join::Hopeful);
         let mut has_new_blocks = false;
@@ -79,7 +105,7 @@ fn propagate(
             }
         }
         if !has_new_blocks {
-            return findings;
+            return Findings { all_takers, ..findings };
         }
     }
 }
@@ -109,6 +135,7 @@ fn conclude(
     for (&addition, &(formula, load)) in &findings.additions {
         (*formulas.entry(formula.table).or_insert(formula) == formula).then_some(())?;
         if read[&formula].as_ref()?.is_copied {
+            findings.explains_takers(formula.table).then_some(())?;
             let bytes = |index: usize| draft.program.image.bytes_in(draft.code.insns[index].range());
             dispatches.edits.extend(
                 [load, addition]
@@ -165,7 +192,11 @@ struct Propagation<'d> {
     tables: &'d mut HashMap<Formula, Option<RawTable>>,
     join: Join,
     blocks: Vec<Range<usize>>,
-    /// At the start of each block, and last, at any jump through a pointer.
+    /// The ways to dispatch: through a pointer (`None`), or through a table. All jumps of one way share a state, so
+    /// that the work is not their number times that of their targets.
+    ways: Vec<Option<Formula>>,
+    way_numbers: HashMap<Option<Formula>, usize>,
+    /// At the start of each block, and then for each way.
     states: Vec<Option<State>>,
     pending: BTreeSet<usize>,
     /// Edges out of calls that probably do not return. They only count where nothing else leads.
@@ -180,8 +211,19 @@ impl<'d> Propagation<'d> {
         join: Join,
     ) -> Findings {
         let blocks = draft.block_ranges();
-        let (states, pending, doubtful) = (vec![None; blocks.len() + 1], BTreeSet::new(), BTreeMap::new());
-        let mut this = Propagation { draft, effects, tables, join, blocks, states, pending, doubtful };
+        let (states, pending, doubtful) = (vec![None; blocks.len()], BTreeSet::new(), BTreeMap::new());
+        let mut this = Propagation {
+            draft,
+            effects,
+            tables,
+            join,
+            blocks,
+            ways: Vec::new(),
+            way_numbers: HashMap::default(),
+            states,
+            pending,
+            doubtful,
+        };
         for address in draft.function.entries.iter().map(|entry| entry.address) {
             this.flow_to(address, &State::default());
         }
@@ -202,7 +244,8 @@ impl<'d> Propagation<'d> {
                     findings.jumps.push((index, this.jump_target(index, &state)));
                 }
                 match state.step(draft, index, &effects[index], join) {
-                    Some(Event::Target(formula, load)) => {
+                    Some(Event::Target(formula, load, takers)) => {
+                        *findings.takers.entry(formula.table).or_default() |= takers;
                         this.tables.entry(formula).or_insert_with(|| formula.read(draft));
                         findings.additions.insert(index, (formula, load));
                     }
@@ -238,7 +281,7 @@ impl<'d> Propagation<'d> {
         let draft = self.draft;
         let mut state = self.states[block].clone().expect("pending blocks have been reached");
         let Some(indices) = self.blocks.get(block).cloned() else {
-            return draft.labels.iter().for_each(|&label| self.flow_to(label, &state));
+            return self.dispatch(self.ways[block - self.blocks.len()], &state);
         };
         let mut is_doubtful = false;
         for index in indices.clone() {
@@ -273,8 +316,21 @@ impl<'d> Propagation<'d> {
     }
 
     fn follow_jump(&mut self, target: Value, state: &State) {
-        let Value::Target(formula) = target else { return self.merge(self.blocks.len(), state) };
-        let table = self.tables.entry(formula).or_insert_with(|| formula.read(self.draft));
+        let way = if let Value::Target(formula) = target { Some(formula) } else { None };
+        let number = *self.way_numbers.entry(way).or_insert_with(|| {
+            self.ways.push(way);
+            self.states.push(None);
+            self.states.len() - 1
+        });
+        self.merge(number, state);
+    }
+
+    fn dispatch(&mut self, way: Option<Formula>, state: &State) {
+        let draft = self.draft;
+        let Some(formula) = way else {
+            return draft.labels.iter().for_each(|&label| self.flow_to(label, state));
+        };
+        let table = self.tables.entry(formula).or_insert_with(|| formula.read(draft));
         let targets: BTreeSet<u64> =
             table.iter().flat_map(|table| &table.targets[..table.likely_len]).flatten().copied().collect();
         targets.into_iter().for_each(|target| self.flow_to(target, state));

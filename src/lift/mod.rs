@@ -4,6 +4,7 @@ mod blocks;
 mod dispatch;
 mod table;
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use crate::Options;
@@ -25,6 +26,8 @@ struct Draft<'p> {
     /// The inner addresses that code or data takes.
     labels: BTreeSet<u64>,
     pads: BTreeSet<u64>,
+    /// By operand, its bit among those that take the same address. It is filled only to follow a dispatch.
+    takers: Vec<u64>,
 }
 
 pub fn lift(program: &Program, id: FunctionId) -> Result<Graph, Reason> {
@@ -38,6 +41,7 @@ pub fn lift(program: &Program, id: FunctionId) -> Result<Graph, Reason> {
         true => dispatch::resolve(&mut draft)?,
         false => {
             draft.check_suspects()?;
+            draft.check_split_stack()?;
             dispatch::copy_tables(&mut draft)?
         }
     };
@@ -69,7 +73,7 @@ impl<'p> Draft<'p> {
         let pads =
             unwind.iter().flat_map(|unwind| &unwind.handlers).flat_map(|handlers| handlers.pads()).collect();
         let (leaders, labels) = (vec![false; code.insns.len()], function.labels.iter().copied().collect());
-        Ok(Draft { program, id, function, code, unwind, leaders, labels, pads })
+        Ok(Draft { program, id, function, code, unwind, leaders, labels, pads, takers: Vec::new() })
     }
 
     /// Whether `address` is in the function's code, and is not one of its entries.
@@ -98,6 +102,20 @@ impl<'p> Draft<'p> {
         if self.function.suspects.iter().any(is_named) { Err(Reason::InnerReference) } else { Ok(()) }
     }
 
+    /// Split stacks call `__morestack`, which goes on after the return that follows the call. With no name to go by,
+    /// that shows in a call made without a frame, where a compiler would jump.
+    fn check_split_stack(&self) -> Result<(), Reason> {
+        let has_no_frame = |call: &Insn| {
+            self.unwind
+                .as_ref()
+                .is_some_and(|unwind| unwind.has_no_frame_at(self.program.frames, call.address))
+        };
+        let grows_stack = |pair: &[Insn]| {
+            (pair[0].flow, pair[1].flow) == (Flow::Call, Flow::Return) && has_no_frame(&pair[0])
+        };
+        if self.code.insns.windows(2).any(grows_stack) { Err(Reason::InnerCall) } else { Ok(()) }
+    }
+
     /// Tells each upper half of an address what its users in other fragments name.
     fn pair_halves(&mut self) -> Result<(), Reason> {
         for index in 0..self.code.operands.len() {
@@ -116,11 +134,14 @@ impl<'p> Draft<'p> {
     /// Marked data stays where it is. But assemblers also mark instructions that were written as numbers, so
     /// it must be read as data, and control must not run into it.
     fn check_islands(&self) -> Result<(), Reason> {
+        let named = LazyCell::new(|| {
+            self.code.operands.iter().map(|operand| operand.target).collect::<BTreeSet<u64>>()
+        });
         for island in self.function.fragments.iter().flat_map(|range| self.program.islands_in(range)) {
             let before =
                 &self.code.insns[..self.code.insns.partition_point(|insn| insn.address < island.start)];
             let last = before.iter().rev().find(|insn| insn.flow != Flow::Nop);
-            let is_read = self.code.operands.iter().any(|operand| island.contains(&operand.target));
+            let is_read = named.range(island).next().is_some();
             if last.is_some_and(|last| last.continues() && !(last.may_not_return() && is_read)) {
                 return Err(Reason::DataInCode);
             }

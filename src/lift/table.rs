@@ -2,6 +2,11 @@
 
 use super::Draft;
 use crate::arch::Width;
+use crate::elf::integer;
+use crate::program::Program;
+
+/// In entries. A longer table is not copied.
+pub(super) const LONGEST_COPY: usize = 1 << 16;
 
 /// How a dispatch computes its target: `base + (table[i] << shift)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,7 +65,7 @@ impl Formula {
             }
         };
 
-        if !program.knows_references() && (self.base == self.table || self.base == 0) {
+        if !program.knows_references() && self.base == self.table {
             self.read_without_relocations(draft)
         } else if self.base == self.table {
             let offsets = &draft.function.offsets;
@@ -89,59 +94,69 @@ impl Formula {
         }
     }
 
-    /// Nothing marks the end of such a table, and a switch that covers every value has no check of its bounds. So the
-    /// copy runs on to the next jump table, or past the next address that code takes to where entries stop leading to
-    /// code. Every entry keeps its meaning, so a copy that is too long does no harm.
+    /// Nothing marks the end of such a table, and a switch that covers every value has no check of its bounds. But all
+    /// its entries lead to code. So the copy runs on for as long as they do, unless another function's table starts.
     fn read_without_relocations(&self, draft: &Draft) -> Option<RawTable> {
-        const LONGEST: usize = 1 << 16;
-        const LONGEST_GAP: usize = 1 << 10;
-        let (program, stride) = (draft.program, u64::from(self.entry.bytes));
-        let section =
-            program.image.section_at(self.table).filter(|section| !section.has(object::elf::SHF_WRITE))?;
-        let is_absolute = self.base == 0;
-        (self.shift == 0 && self.entry == if is_absolute { Width::WORD } else { Width::I32 }).then_some(())?;
-        // An index may count from an address before a table of addresses, so one of the function's own proves no end.
+        let program = draft.program;
+        (self.shift == 0 && self.entry == Width::I32).then_some(())?;
+        // An address that this function takes may lie in the table, if it is that of the next array less one element.
         let later =
             &program.table_starts[program.table_starts.partition_point(|start| start.0 <= self.table)..];
-        let next_table = later.iter().find(|start| !is_absolute || !draft.function.contains(start.1));
-        let end = next_table.map_or(u64::MAX, |start| start.0).min(section.range().end);
+        let end =
+            later.iter().find(|start| !draft.function.contains(start.1)).map_or(u64::MAX, |start| start.0);
         let next_anchor =
             program.anchors.get(program.anchors.partition_point(|&anchor| anchor <= self.table));
-        let next_anchor = next_anchor.copied().unwrap_or(u64::MAX);
+        let next_anchor = next_anchor.copied().unwrap_or(u64::MAX).min(end);
 
-        let (mut old_targets, mut gap) = (Vec::new(), 0);
-        for site in (self.table..end).step_by(stride as usize).take_while(|site| site + stride <= end) {
-            let target = self.base.wrapping_add(program.image.integer_at(site, self.entry.bytes, true)?);
-            gap = if program.image.section_at(target).is_some_and(|section| section.is_code()) {
-                0
-            } else {
-                gap + 1
-            };
-            if gap > 0 && (site >= next_anchor || gap > LONGEST_GAP) {
-                gap -= 1;
-                break;
-            }
-            (old_targets.len() < LONGEST).then(|| old_targets.push(target))?;
-        }
-        old_targets.truncate(old_targets.len() - gap);
-        let likely_len =
-            if is_absolute { usize::MAX } else { ((next_anchor - self.table) / stride) as usize };
-        // A pointer to a function must keep its value.
-        let is_case = |&(index, &target): &(usize, &u64)| {
-            let is_other_entry = program.entry_at(target).is_some();
-            index < likely_len && !is_other_entry && draft.code.index_of(target).is_some()
-        };
-        let targets: Vec<_> =
-            old_targets.iter().enumerate().map(|entry| is_case(&entry).then_some(*entry.1)).collect();
-        let (address, base, shift) = (self.table, self.base, 0);
-        targets.iter().any(Option::is_some).then(|| RawTable {
-            address,
-            base,
-            shift,
-            is_copied: true,
-            likely_len: targets.len(),
-            targets,
-            old_targets,
-        })
+        let entries = constants_from(program, self.table).chunks_exact(4).zip((self.table..end).step_by(4));
+        let targets = entries.map(|(entry, site)| (site, self.base.wrapping_add(integer(entry, true))));
+        // A table that was written by hand may have holes.
+        let mut targets: Vec<u64> = targets
+            .take_while(|&(site, target)| site < next_anchor || is_code(program, target))
+            .map(|entry| entry.1)
+            .take(LONGEST_COPY)
+            .collect();
+        (targets.len() < LONGEST_COPY).then_some(())?;
+        targets.truncate(targets.iter().rposition(|&target| is_code(program, target))? + 1);
+        RawTable::copy(draft, self.table, self.base, targets, ((next_anchor - self.table) / 4) as usize)
     }
+}
+
+impl RawTable {
+    /// A copy for a function whose old code stays. Each entry keeps its meaning, so one that is too long does no harm.
+    pub fn copy(
+        draft: &Draft,
+        address: u64,
+        base: u64,
+        old_targets: Vec<u64>,
+        likely_len: usize,
+    ) -> Option<RawTable> {
+        // A pointer to a function must keep its value.
+        let case = |(index, &target): (usize, &u64)| {
+            (index < likely_len
+                && draft.program.entry_at(target).is_none()
+                && draft.code.index_of(target).is_some())
+            .then_some(target)
+        };
+        let targets: Vec<_> = old_targets.iter().enumerate().map(case).collect();
+        let likely_len = targets.iter().rposition(Option::is_some)? + 1;
+        Some(RawTable { address, base, shift: 0, is_copied: true, targets, old_targets, likely_len })
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.targets.truncate(len);
+        self.old_targets.truncate(len);
+        self.likely_len = self.likely_len.min(len);
+    }
+}
+
+/// The bytes from `address` on, unless the program can change them.
+pub(super) fn constants_from<'p>(program: &Program<'p>, address: u64) -> &'p [u8] {
+    let is_constant =
+        program.image.section_at(address).is_some_and(|section| !section.has(object::elf::SHF_WRITE));
+    if is_constant { program.image.bytes_from(address) } else { &[] }
+}
+
+pub(super) fn is_code(program: &Program, address: u64) -> bool {
+    program.image.section_at(address).is_some_and(|section| section.is_code())
 }

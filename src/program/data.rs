@@ -44,7 +44,7 @@ pub(super) struct References {
     /// Without relocations: the words of a file with fixed addresses that would point into code.
     pub guessed_pointers: Vec<Pointer>,
     /// Where distances from an unknown base would lead, if each were from its own site.
-    pub guessed_targets: Vec<u64>,
+    pub baseless_targets: Vec<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,7 +62,7 @@ enum Role {
 fn role(section: &Section) -> Role {
     let is_any =
         |prefixes: &[&str]| prefixes.iter().any(|prefix| section.name.starts_with(prefix.as_bytes()));
-    if is_any(&[".gcc_except_table", ".gnu.build.attributes"]) {
+    if is_any(&[".gcc_except_table", ".sframe", ".gnu.build.attributes"]) {
         Role::Ignored
     } else if !section.is_allocated()
         || is_any(&[
@@ -70,7 +70,6 @@ fn role(section: &Section) -> Role {
             "__mcount_loc",
             "__rseq_",
             "xray_",
-            ".sframe",
             "__sancov_pcs",
             "sanmd_",
             ".llvm_stackmaps",
@@ -205,7 +204,7 @@ impl Finder<'_> {
         if relocation.symbol.is_function() {
             self.found.pins.push((relocation.symbol.address, Reason::InnerReference));
         } else {
-            self.found.guessed_targets.push(relocation.target());
+            self.found.baseless_targets.push(relocation.target());
         }
     }
 

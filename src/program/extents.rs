@@ -22,8 +22,6 @@ pub struct Fragment {
 
 pub(super) struct Extents {
     pub fragments: Vec<Fragment>,
-    /// Of the last code section.
-    pub end: u64,
     /// Those of the fragments.
     starts: Starts,
     /// What is neither a fragment nor padding: PLT entries, data, and code with no symbol.
@@ -32,6 +30,8 @@ pub(super) struct Extents {
     pub symbols: Vec<Symbol>,
     /// Other symbols in code that say something about it: objects, and labels that other files can use.
     pub foreign_symbols: Vec<Symbol>,
+    /// OCaml's labels, whatever their binding. Some of them mark the bounds of its modules.
+    pub ocaml_labels: Vec<Symbol>,
     islands: Vec<Range<u64>>,
     /// The address and size of each symbol in data.
     objects: Vec<(u64, u64)>,
@@ -45,7 +45,7 @@ pub(super) fn is_text(section: &Section) -> bool {
 
 impl Extents {
     pub fn find(image: &Image, arch: &dyn Arch, frames: &Frames) -> Extents {
-        let mut virtual_tables = Vec::new();
+        let (mut virtual_tables, mut ocaml_labels) = (Vec::new(), Vec::new());
         let (mut symbols, mut foreign_symbols, mut marks, mut objects) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for symbol in
@@ -56,6 +56,12 @@ impl Extents {
                 let name = image.symbols.name(&symbol);
                 arch.facts().mapping_symbols?.iter().position(|mark| name.starts_with(mark))
             };
+            if section.is_code()
+                && symbol.kind == elf::STT_NOTYPE
+                && image.symbols.name(&symbol).starts_with(b"caml")
+            {
+                ocaml_labels.push(symbol);
+            }
             if !section.is_code() {
                 if section.is_allocated() && !image.symbols.is_temporary_label(&symbol) {
                     objects.push((symbol.address, symbol.size));
@@ -81,7 +87,6 @@ impl Extents {
         let (fragments, starts, gaps) = Default::default();
         let mut extents = Extents {
             fragments,
-            end: 0,
             starts,
             gaps,
             symbols,
@@ -89,10 +94,10 @@ impl Extents {
             islands: islands(image, &marks),
             objects,
             virtual_tables,
+            ocaml_labels,
         };
         for section in image.loaded_sections().filter(|section| section.is_code()) {
             extents.divide(section, arch, frames);
-            extents.end = section.range().end;
         }
         extents.starts = Starts::new(extents.fragments.iter().map(|fragment| fragment.range.start).collect());
         extents

@@ -51,8 +51,8 @@ struct Grouper<'p> {
     /// A union-find forest over fragments. A root is its tree's lowest member.
     parents: Vec<usize>,
     notes: Vec<Notes>,
-    /// Those of [`References::guessed_targets`], and of the relative tables that belong to no function.
-    guessed_targets: Vec<u64>,
+    /// Those of [`References::baseless_targets`], and of the relative tables that belong to no function.
+    baseless_targets: Vec<u64>,
 }
 
 /// Also returns [`Program::table_starts`].
@@ -68,7 +68,7 @@ pub(super) fn functions(
         scans,
         parents: (0..count).collect(),
         notes: (0..count).map(|_| Notes::default()).collect(),
-        guessed_targets: data.guessed_targets.clone(),
+        baseless_targets: data.baseless_targets.clone(),
     };
     grouper.add_symbols();
     let targets: Vec<Vec<Option<usize>>> = scans
@@ -79,7 +79,7 @@ pub(super) fn functions(
         grouper.join_bodies(index, scan, &targets[index]);
     }
     grouper.add_tables(scans, &data.offsets);
-    grouper.guessed_targets.sort_unstable();
+    grouper.baseless_targets.sort_unstable();
     for (index, scan) in scans.iter().enumerate() {
         grouper.add_fragment(index, scan, &targets[index]);
     }

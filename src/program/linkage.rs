@@ -155,7 +155,7 @@ impl Analysis<'_> {
                 .offsets
                 .iter()
                 .map(|offset| offset.target)
-                .chain(function.labels.iter().copied())
+                .chain(function.labels.iter().chain(&function.guessed_targets).copied())
                 .collect(),
             Flow::Trap | Flow::IndirectCall | Flow::Return => Vec::new(),
         }

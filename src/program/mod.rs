@@ -8,6 +8,7 @@
 //! can be guessed serves only to keep clear of trouble.
 
 mod admit;
+mod checksums;
 mod data;
 mod debug_file;
 mod extents;
@@ -118,7 +119,7 @@ pub struct Program<'a> {
     pub section_references: HashMap<u64, usize>,
     /// The data addresses that code takes, in order.
     pub anchors: Vec<u64>,
-    /// Without relocations: those of them at which a jump table evidently starts, in order, each with a fragment that
+    /// Without relocations: those of them at which a table of distances evidently starts, in order, each with a fragment that
     /// uses it.
     pub table_starts: Vec<(u64, u64)>,
     /// Functions after whose call some fragment ends, in order. Most of them never return.
@@ -220,7 +221,7 @@ impl<'a> Program<'a> {
         program.inspects_caller = program.entries.iter().map(|_| OnceLock::new()).collect();
         let program =
             Program { scans, gap_scans: gaps, pointers: data.pointers, markers: data.markers, ..program };
-        peek::refuse_checksums(&program)?;
+        checksums::refuse(&program)?;
         Ok(Program { needed_linkage: linkage::needed(&program), ..program })
     }
 
@@ -259,6 +260,10 @@ impl<'a> Program<'a> {
     /// Whether a function has a direct call.
     pub fn makes_calls(&self, id: FunctionId) -> bool {
         self.scans_of(id).flat_map(|scan| &scan.transfers).any(Insn::is_call)
+    }
+
+    pub fn jumps_indirectly(&self, id: FunctionId) -> bool {
+        self.scans_of(id).any(|scan| scan.jumps_indirectly)
     }
 
     /// The registers that a stub or a thunk may overwrite on the way to `address`, though the code there does not.

@@ -2,12 +2,10 @@
 //!
 //! An address is followed through registers and stack slots for a short way, until something is loaded through it.
 
-use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use super::Program;
-use crate::arch::{Effects, Flow, Insn, Memory, Op, Operand, Register, Registers, Traffic, Usage};
-use crate::{Error, Result};
+use crate::arch::{Effects, Flow, Insn, Memory, Op, Operand, Register, Registers, Traffic};
 
 /// How many instructions one search reads.
 const BUDGET: usize = 96;
@@ -41,78 +39,30 @@ impl Program<'_> {
     }
 }
 
-/// Declines a program that reads its own code in a loop, as a checksum does. With relocations its author asked for the
-/// rewrite, but a file without them may be anybody's.
-pub(super) fn refuse_checksums(program: &Program) -> Result<()> {
-    if program.knows_references() {
-        return Ok(());
-    }
-    let image = program.image;
-    let starts_code = |address| {
-        program.entry_at(address).is_some()
-            || image.section_at(address).is_some_and(|section| section.address == address)
-    };
-    let sums = |operand: &&Operand| {
-        let takes = matches!(operand.usage, Usage::Whole | Usage::Low | Usage::Guess);
-        takes
-            && (starts_code(operand.target) || program.is_end_of_code(operand.target))
-            && program.loops_over(operand)
-    };
-    match program
-        .scans
-        .par_iter()
-        .filter(|scan| scan.flaw.is_none())
-        .find_map_first(|scan| scan.operands.iter().find(sums))
-    {
-        None => Ok(()),
-        Some(operand) => Err(Error::Declined(format!(
-            "the program reads its own code at {:#x}, as a checksum does, and would notice the rewrite",
-            operand.insn
-        ))),
-    }
-}
-
 impl Program<'_> {
-    /// Whether `address` is `etext`, and not also the start of some data.
-    pub(super) fn is_end_of_code(&self, address: u64) -> bool {
-        address == self.extents.end && self.image.section_at(address).is_none()
-    }
-
-    /// Whether a short loop without calls loads through the address that an operand takes. If that is the end of the
-    /// code, the loop runs up to it from the start, and so whatever it loads counts.
-    fn loops_over(&self, operand: &Operand) -> bool {
-        const LONGEST_LOOP: usize = 32;
+    /// Whether a short loop without calls steps through memory from the address that an operand takes.
+    pub(super) fn loops_over(&self, operand: &Operand) -> bool {
+        const LONGEST_LOOP: usize = 48;
         let describe = |address| self.arch.describe(self.image.bytes_from(address), address);
+        let run_from = |start| {
+            let next = move |(insn, _): &(Insn, Effects)| insn.continues().then(|| describe(insn.end()));
+            std::iter::successors(Some(describe(start)), next)
+                .take(LONGEST_LOOP)
+                .take_while(|(insn, _)| !insn.is_call())
+        };
         let (taker, effects) = describe(operand.insn);
         let holders = Holders { registers: effects.writes, ..Holders::default() };
-        let load = match self.is_end_of_code(operand.target) {
-            true => self.first_narrow_load(taker.end()),
-            false => Search::new(self, true, taker.end(), holders).first_load(),
-        };
-        load.is_some_and(|load| {
-            let next =
-                |insn: &Insn| Some(describe(insn.end()).0).filter(|next| insn.continues() && !next.is_call());
-            let mut following = std::iter::successors(Some(load), next).take(LONGEST_LOOP);
-            following.any(|insn| {
-                matches!(insn.flow, Flow::Branch | Flow::Jump)
-                    && (load.address.saturating_sub(256)..=load.address).contains(&insn.target)
-            })
-        })
-    }
-
-    fn first_narrow_load(&self, start: u64) -> Option<Insn> {
-        let describe = |address| self.arch.describe(self.image.bytes_from(address), address);
-        let next = |(insn, _): &(Insn, Effects)| {
-            Some(describe(if insn.is_direct() && insn.flow != Flow::Branch {
-                insn.target
-            } else {
-                insn.end()
-            }))
-            .filter(|_| insn.is_direct() || insn.continues())
-        };
-        let mut path = std::iter::successors(Some(describe(start)), next).take(BUDGET / 2);
-        path.find(|(_, effects)| matches!(effects.op, Op::Load { width, .. } if width.bytes == 1))
-            .map(|(insn, _)| insn)
+        let Some(load) = Search::new(self, true, taker.end(), holders).first_load() else { return false };
+        let memory = self.arch.traffic(self.image.bytes_from(load.address)).reads.unwrap_or_default();
+        let addressing: Registers = memory.base.into_iter().chain(memory.index).collect();
+        run_from(load.address).filter(|(insn, _)| insn.is_direct() && insn.target <= load.address).any(
+            |(back, _)| {
+                let body: Vec<_> =
+                    run_from(back.target).take_while(|(insn, _)| insn.address <= back.address).collect();
+                let is_whole = body.last().is_some_and(|(last, _)| last.address == back.address);
+                is_whole && body.iter().any(|(_, effects)| !(effects.clobbers & addressing).is_empty())
+            },
+        )
     }
 }
 

@@ -45,8 +45,8 @@ impl RecoveredSymbols {
             return RecoveredSymbols::default();
         }
         let mut recovered = RecoveredSymbols { raw: vec![Sym64::default()], strings: vec![0] };
-        match debug_file.and_then(DebugFile::symbols) {
-            Some(table) => recovered.copy(image, &table),
+        match debug_file.and_then(|file| file.symbols().zip(file.sections())) {
+            Some((table, sections)) => recovered.copy(image, &table, &sections),
             None => {
                 let nameless = nameless_functions(image, arch, frames);
                 let names: Vec<String> =
@@ -62,7 +62,7 @@ impl RecoveredSymbols {
                     };
                     recovered.push(name.as_bytes(), raw, image.section_at(range.start));
                 }
-                recovered.copy(image, &image.dynamic_symbols);
+                recovered.copy(image, &image.dynamic_symbols, &image.sections);
             }
         }
         recovered
@@ -78,7 +78,7 @@ impl RecoveredSymbols {
     }
 
     /// The two files may number their sections differently, so a symbol's is found by its address.
-    fn copy(&mut self, image: &Image, table: &SymbolTable) {
+    fn copy(&mut self, image: &Image, table: &SymbolTable, own_sections: &[Section]) {
         let holds = |symbol: &Symbol, section: &Section| {
             let is_thread_local = section.has(elf::SHF_TLS) && section.kind == elf::SHT_NOBITS;
             section.is_allocated()
@@ -91,7 +91,9 @@ impl RecoveredSymbols {
                     .section_at(symbol.address)
                     .or_else(|| image.sections.iter().find(|section| holds(&symbol, section)))
             };
-            let section = symbol.has_address().then(section).flatten();
+            let is_loaded = symbol.has_address()
+                && symbol.section.is_some_and(|index| own_sections[index].is_allocated());
+            let section = is_loaded.then(section).flatten();
             if section.is_some() || symbol.kind == elf::STT_FILE {
                 self.push(table.name(&symbol), table.raw[symbol.index as usize], section);
             }

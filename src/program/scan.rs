@@ -70,8 +70,7 @@ impl Scan {
             if operand.anchor != 0 && !range.contains(&operand.anchor) {
                 scan.links.push(operand.anchor);
             }
-            let is_code = program.image.section_at(operand.target).is_some_and(|section| section.is_code())
-                || (!program.knows_references() && program.is_end_of_code(operand.target));
+            let is_code = program.image.section_at(operand.target).is_some_and(|section| section.is_code());
             match operand.usage {
                 Usage::Page => {}
                 _ if is_code || scan.section_references.iter().any(|&(insn, _)| insn == operand.insn) => {

@@ -7,6 +7,7 @@ mod eh_frame;
 mod frames;
 mod lsda;
 mod pointer;
+pub mod sframe;
 
 use std::ops::Range;
 

@@ -7,6 +7,8 @@ mod far;
 mod instrumentation;
 mod output;
 mod passes;
+mod sframe;
+mod stripped;
 
 use std::path::{Path, PathBuf};
 

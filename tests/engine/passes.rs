@@ -65,11 +65,11 @@ fn each_pass_saves_what_it_should() -> Result<()> {
 }
 
 #[test]
-fn code_that_a_debugger_or_a_profiler_must_find_is_not_inlined() -> Result<()> {
-    for (flags, options) in [(&["-g"][..], &[][..]), (&[], &["--bat"]), (&[], &["--skip=^leaf$"])] {
-        let trained = Trained::new("watched", "x86_64", flags)?;
-        trained.optimize(options)?;
-        assert!(trained.mentions("leaf")?, "{flags:?} {options:?}");
+fn only_a_skip_pattern_keeps_a_leaf_from_being_inlined() -> Result<()> {
+    let trained = Trained::new("watched", "x86_64", &["-g"])?;
+    for (option, is_called) in [("--bat", false), ("--skip=^leaf$", true)] {
+        trained.optimize(&[option])?;
+        assert_eq!(trained.mentions("leaf")?, is_called, "{option}");
     }
     Ok(())
 }

@@ -148,7 +148,7 @@ fn guess_addresses(
     let fields = displacement.into_iter().chain([(offsets.immediate_offset(), offsets.immediate_size())]);
     for (start, size) in fields.filter(|&(_, size)| size >= 4) {
         let target = image.integer_at(insn.address + start as u64, size as u8, false).unwrap_or(0);
-        if image.section_at(target).is_some() {
+        if image.loads().any(|load| (load.address..=load.address + load.memory_size).contains(&target)) {
             code.operands.push(Operand {
                 field: (start as u8, size as u8),
                 ..Operand::new(insn, Usage::Guess, 0, target)

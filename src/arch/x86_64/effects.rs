@@ -8,7 +8,7 @@ use iced_x86::{
 use super::{CARRY, OTHER_FLAGS, RAX, RDX, RSP};
 use crate::arch::{Effects, Memory, Op, Register, Registers, Traffic, Width};
 
-fn register(register: iced_x86::Register) -> Option<Register> {
+pub(super) fn register(register: iced_x86::Register) -> Option<Register> {
     register.is_gpr().then(|| Register(register.full_register().number() as u8))
 }
 

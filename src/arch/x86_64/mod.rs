@@ -2,6 +2,7 @@
 //!
 //! A 32-bit displacement reaches the whole image, so nothing here needs a thunk or a scratch register.
 
+mod bound;
 mod decode;
 mod effects;
 mod encode;
@@ -15,8 +16,8 @@ use iced_x86::InstructionInfoFactory;
 use object::elf;
 
 use super::{
-    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand, Register,
-    Registers, Site, Traffic, Transfer,
+    Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand, Passed,
+    Register, Registers, Site, Traffic, Transfer,
 };
 use crate::elf::Image;
 
@@ -153,6 +154,10 @@ impl Arch for X86_64 {
         target: u64,
     ) -> Option<Bytes> {
         encode::relocate(insn, operand, site.address, target)
+    }
+
+    fn largest_index(&self, path: &mut dyn Iterator<Item = Passed>, index: Register) -> Option<u64> {
+        bound::largest(path, index)
     }
 
     fn call_instead(&self, jump: &[u8]) -> Option<Bytes> {

@@ -2,7 +2,7 @@
 
 use crate::arch::Facts;
 use crate::ir::FrameState;
-use crate::layout::{Body, Part};
+use crate::layout::{Body, Part, Span};
 use crate::unwind::{CfiEncoder, Rows};
 
 impl Part {
@@ -25,13 +25,20 @@ impl Part {
         }
     }
 
-    /// For `.debug_frame`, which passes do not read: each instruction gets the rules that its origin has there.
-    pub fn describe_frames_by_origin(&self, facts: &Facts, body: &Body, rows: &Rows, cfi: &mut CfiEncoder) {
+    /// Its spans as their function's own tables see them, each with the bytes of stack that new code holds in it.
+    pub fn own_spans(&self, body: &Body) -> impl Iterator<Item = (Span, u16)> {
         let (mut changes, mut depth) = (self.frame_changes().peekable(), 0);
-        for span in self.spans().map(|span| span.outermost(body)) {
+        self.spans().map(move |span| {
             while let Some((_, frame)) = changes.next_if(|&(address, _)| address <= span.new.start) {
                 depth = frame.depth;
             }
+            (span.outermost(body), depth)
+        })
+    }
+
+    /// For `.debug_frame`, which passes do not read: each instruction gets the rules that its origin has there.
+    pub fn describe_frames_by_origin(&self, facts: &Facts, body: &Body, rows: &Rows, cfi: &mut CfiEncoder) {
+        for (span, depth) in self.own_spans(body) {
             let old = span.origin.range();
             for row in rows.overlapping(old.start..if span.is_copy { old.end } else { old.start + 1 }) {
                 let state = rows.state(row.state).deeper(facts.dwarf_stack_pointer, depth);

@@ -11,19 +11,24 @@ pub(super) enum Value {
     Unknown,
     /// The result of other arithmetic.
     Computed,
-    Address(u64),
+    Address(u64, Takers),
     /// An address plus something.
-    Indexed(u64),
+    Indexed(u64, Takers),
     /// Loaded from a table by the instruction at index `load`.
     Entry {
         table: u64,
         width: Width,
         load: u32,
+        takers: Takers,
     },
     Target(Formula),
     /// It depends on the path.
     Conflict,
 }
+
+/// Which of the instructions that take one address a value may come from, as a bit for each. Equal addresses can mean
+/// different things: the end of an array is the start of the table after it.
+pub(super) type Takers = u64;
 
 /// How the values of two paths combine.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,7 +42,7 @@ pub(super) enum Join {
 
 pub(super) enum Event {
     /// The instruction adds a table's entry, which that instruction loaded, to a base.
-    Target(Formula, usize),
+    Target(Formula, usize, Takers),
     /// The instruction computes with an inner address in some other way, or accesses memory through it.
     Misuse,
 }
@@ -58,7 +63,7 @@ const MOST_SLOTS: usize = 64;
 impl Value {
     pub fn is_computed(self) -> bool {
         match self {
-            Value::Computed | Value::Indexed(_) => true,
+            Value::Computed | Value::Indexed(..) => true,
             // A table of absolute addresses may have 32-bit entries.
             Value::Entry { width, .. } => width.bytes < 4,
             _ => false,
@@ -68,6 +73,17 @@ impl Value {
     fn join(self, other: Value, join: Join) -> Value {
         match (self, other) {
             _ if self == other => self,
+            (Value::Address(address, own), Value::Address(same, more)) if address == same => {
+                Value::Address(address, own | more)
+            }
+            (Value::Indexed(address, own), Value::Indexed(same, more)) if address == same => {
+                Value::Indexed(address, own | more)
+            }
+            (Value::Entry { table, width, load, takers }, Value::Entry { takers: more, .. })
+                if other == (Value::Entry { table, width, load, takers: more }) =>
+            {
+                Value::Entry { table, width, load, takers: takers | more }
+            }
             _ if join == Join::Strict => Value::Conflict,
             (Value::Unknown, value)
             | (value, Value::Unknown)
@@ -80,12 +96,12 @@ impl Value {
     fn extend(self, to: Width) -> Value {
         match self {
             _ if to.bytes == 8 => self,
-            Value::Entry { table, width, load } if width.bytes == to.bytes => {
-                Value::Entry { table, width: to, load }
+            Value::Entry { table, width, load, takers } if width.bytes == to.bytes => {
+                Value::Entry { table, width: to, load, takers }
             }
             Value::Entry { width, .. } if width.bytes < to.bytes && (to.signed || !width.signed) => self,
             // A file that is not position-independent keeps addresses in 32 bits.
-            Value::Address(_) | Value::Unknown if to.bytes == 4 => self,
+            Value::Address(..) | Value::Unknown if to.bytes == 4 => self,
             _ => Value::Computed,
         }
     }
@@ -115,9 +131,11 @@ impl State {
 
     /// Applies the instruction at `index`.
     pub fn step(&mut self, draft: &Draft, index: usize, effects: &Effects, join: Join) -> Option<Event> {
-        let operand = draft.code.operands[draft.code.operands_of(draft.code.insns[index].address)].first();
+        let numbers = draft.code.operands_of(draft.code.insns[index].address);
+        let operand = draft.code.operands[numbers.clone()].first();
         let named = |usage| {
-            operand.filter(|operand| operand.usage == usage).map(|operand| Value::Address(operand.target))
+            let operand = operand.filter(|operand| operand.usage == usage)?;
+            Some(Value::Address(operand.target, draft.takers[numbers.start]))
         };
         let slot = |memory: Memory| {
             let base =
@@ -127,10 +145,10 @@ impl State {
         // Where addresses are constants, one instruction can name a label and add to it.
         let is_arithmetic = !matches!(effects.op, Op::Constant { .. }) && !effects.writes.is_empty();
         let names_label =
-            matches!(named(Usage::Whole), Some(Value::Address(address)) if draft.is_inner(address));
+            matches!(named(Usage::Whole), Some(Value::Address(address, _)) if draft.is_inner(address));
         let mut event = (is_arithmetic && names_label).then_some(Event::Misuse);
         let mut uses = |registers: &[Option<Register>]| {
-            let is_label = |&register: &Register| matches!(self.get(register), Value::Address(address) if draft.is_inner(address));
+            let is_label = |&register: &Register| matches!(self.get(register), Value::Address(address, _) if draft.is_inner(address));
             if registers.iter().flatten().any(is_label) {
                 event = Some(Event::Misuse);
             }
@@ -146,13 +164,13 @@ impl State {
             Op::AddImmediate { to, from } => {
                 uses(&[Some(from)]);
                 let is_biased =
-                    |value: &Value| matches!(*value, Value::Indexed(table) if is_relocated(draft, table));
+                    |value: &Value| matches!(*value, Value::Indexed(table, _) if is_relocated(draft, table));
                 Some((to, Some(self.get(from)).filter(is_biased).unwrap_or(Value::Computed)))
             }
             Op::Add { to, left, right, width, shift } => {
-                let (sum, load) = add(draft, self.get(left), self.get(right).extend(width), shift);
+                let (sum, load, takers) = add(draft, self.get(left), self.get(right).extend(width), shift);
                 match sum {
-                    Value::Target(formula) => event = Some(Event::Target(formula, load)),
+                    Value::Target(formula) => event = Some(Event::Target(formula, load, takers)),
                     _ => uses(&[Some(left), Some(right)]),
                 }
                 // A compiler's base serves one dispatch. Left in place, it would meet an index along an edge
@@ -169,7 +187,12 @@ impl State {
                 Some((
                     to,
                     spilled
-                        .or(entry.map(|table| Value::Entry { table, width, load: index as u32 }))
+                        .or(entry.map(|(table, takers)| Value::Entry {
+                            table,
+                            width,
+                            load: index as u32,
+                            takers,
+                        }))
                         .unwrap_or_default(),
                 ))
             }
@@ -207,7 +230,7 @@ impl State {
 
     fn spill(&mut self, place: Option<Slot>, value: Value) {
         self.slots.retain(|known| Some(known.0) != place);
-        if matches!(value, Value::Address(_) | Value::Target(_) | Value::Computed)
+        if matches!(value, Value::Address(..) | Value::Target(_) | Value::Computed)
             && self.slots.len() < MOST_SLOTS
         {
             self.slots.extend(place.map(|place| (place, value)));
@@ -216,12 +239,12 @@ impl State {
 
     /// The table that an access indexes. An offset is the lowest case's bias; but without relocations to
     /// show that, it could as well lead to another table.
-    fn table_in(&self, draft: &Draft, memory: Memory) -> Option<u64> {
+    fn table_in(&self, draft: &Draft, memory: Memory) -> Option<(u64, Takers)> {
         match (self.get(memory.base?), memory.index.map(|index| self.get(index))) {
-            (Value::Address(table), Some(_))
-            | (_, Some(Value::Address(table)))
-            | (Value::Indexed(table), None) => {
-                (memory.offset == 0 || is_relocated(draft, table)).then_some(table)
+            (Value::Address(table, takers), Some(_))
+            | (_, Some(Value::Address(table, takers)))
+            | (Value::Indexed(table, takers), None) => {
+                (memory.offset == 0 || is_relocated(draft, table)).then_some((table, takers))
             }
             _ => None,
         }
@@ -234,22 +257,23 @@ fn is_relocated(draft: &Draft, table: u64) -> bool {
     offsets.binary_search_by_key(&table, |offset| offset.site).is_ok_and(|index| offsets[index].base == table)
 }
 
-/// `left + (right << shift)`, and for a target, the index of its entry's load.
-fn add(draft: &Draft, left: Value, right: Value, shift: u8) -> (Value, usize) {
-    let (base, other) = match (left, right) {
-        (Value::Address(base), other) => (base, other),
-        (other, Value::Address(base)) if shift == 0 => (base, other),
-        _ => return (Value::Computed, 0),
+/// `left + (right << shift)`. For a target, also the index of its entry's load, and who took the table's address.
+fn add(draft: &Draft, left: Value, right: Value, shift: u8) -> (Value, usize, Takers) {
+    let (base, base_takers, other) = match (left, right) {
+        (Value::Address(base, takers), other) => (base, takers, other),
+        (other, Value::Address(base, takers)) if shift == 0 => (base, takers, other),
+        _ => return (Value::Computed, 0, 0),
     };
     // Tables that are relative to themselves also hold data, such as strings.
     let is_jump_table =
         |table| base == table && (is_relocated(draft, table) || !draft.program.knows_references());
     match other {
-        Value::Entry { table, width, load }
+        Value::Entry { table, width, load, takers }
             if is_jump_table(table) || draft.code.index_of(base).is_some() =>
         {
-            (Value::Target(Formula { table, entry: width, base, shift }), load as usize)
+            let takers = if base == table { takers | base_takers } else { takers };
+            (Value::Target(Formula { table, entry: width, base, shift }), load as usize, takers)
         }
-        _ => (Value::Indexed(base), 0),
+        _ => (Value::Indexed(base, base_takers), 0, 0),
     }
 }

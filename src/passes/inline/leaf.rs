@@ -53,7 +53,8 @@ impl<'a> Leaves<'a> {
         // A program that knows an address in it may compare a fault with that, or patch the code there.
         let symbols = program.function_symbols_in(&function.fragments[0]);
         let entry = &function.entries[0];
-        if entry.is_address_known || entry.keeps_address || symbols.iter().any(|symbol| symbol.size == 0) {
+        let may_be_known = entry.is_address_known || (entry.keeps_address && program.knows_references());
+        if may_be_known || symbols.iter().any(|symbol| symbol.size == 0) {
             return None;
         }
         let (mut graph, entered) = (self.load)(id)?;

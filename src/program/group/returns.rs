@@ -51,7 +51,7 @@ impl Grouper<'_> {
     pub(super) fn pin_bounded_code(&mut self) {
         let program = self.program;
         let named = |suffix: &'static [u8]| {
-            let symbols = program.extents.foreign_symbols.iter();
+            let symbols = program.extents.ocaml_labels.iter();
             symbols.filter_map(move |symbol| {
                 Some((program.image.symbols.name(symbol).strip_suffix(suffix)?, symbol.address))
             })

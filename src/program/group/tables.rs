@@ -62,7 +62,7 @@ impl Grouper<'_> {
                         self.take_address(offset.target, false);
                     }
                     let guessed = run.iter().filter(|offset| is_implicit(offset));
-                    self.guessed_targets.extend(guessed.map(|offset| offset.target));
+                    self.baseless_targets.extend(guessed.map(|offset| offset.target));
                 }
             }
             previous = owner.map(|owner| (end, owner));

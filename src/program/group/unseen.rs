@@ -25,6 +25,6 @@ impl Grouper<'_> {
         let start = self.range(index).start;
         let near = start.saturating_sub(BEFORE_BASE)..start.saturating_add(AFTER_BASE);
         self.notes[index].borders_named_padding
-            || !starting_in(&self.guessed_targets, &near, |&target| target).is_empty()
+            || !starting_in(&self.baseless_targets, &near, |&target| target).is_empty()
     }
 }
