@@ -4,7 +4,7 @@
 
 use rayon::prelude::*;
 
-use super::Program;
+use super::{Fragment, Program};
 use crate::arch::{Operand, Usage};
 use crate::elf::Section;
 use crate::{Error, Result};
@@ -14,22 +14,32 @@ pub(super) fn refuse(program: &Program) -> Result<()> {
         return Ok(());
     }
     let cause = match summing_loop(program) {
-        Some(operand) => format!("reads its own code from {:#x} on", operand.target),
+        Some(operand) => format!("reads its own code at {:#x}", operand.target),
         None if names_both_ends(program) => "takes both ends of its own code".into(),
         None => return Ok(()),
     };
     Err(Error::Declined(format!("the program {cause}, as a checksum does, and would notice the rewrite")))
 }
 
-/// The address of a function, or of a whole section, that a loop loads through.
+/// An address of instructions that a loop loads through.
 fn summing_loop<'p>(program: &'p Program) -> Option<&'p Operand> {
-    let starts_code = |address| {
-        program.entry_at(address).is_some()
-            || program.image.section_at(address).is_some_and(|section| section.address == address)
+    // Hand-written code keeps its tables between functions, or after the code that uses them.
+    let names_instructions = |&Operand { target, insn, .. }: &Operand| {
+        let is_described = |fragment: &Fragment| {
+            let may_be_own_table = fragment.range.contains(&insn) && target > insn;
+            !may_be_own_table
+                && program.frames.fdes_in(&fragment.range).iter().any(|fde| fde.range.contains(&target))
+        };
+        program.entry_at(target).is_some()
+            || program.fragment_at(target).is_some_and(is_described)
+            || program
+                .image
+                .section_at(target)
+                .is_some_and(|section| section.is_plt() || matches!(section.name, b".init" | b".fini"))
     };
     let is_summed = |operand: &&Operand| {
         matches!(operand.usage, Usage::Whole | Usage::Low | Usage::Guess)
-            && starts_code(operand.target)
+            && names_instructions(operand)
             && program.loops_over(operand)
     };
     let understood = program.scans.par_iter().filter(|scan| scan.flaw.is_none());

@@ -17,13 +17,19 @@ APART unsigned long exported(unsigned long x) {
 }
 
 APART __attribute__((visibility("hidden"))) unsigned long choose(unsigned long x) {
-  switch (x >> 40 & 7) {
+  switch (x >> 40 & 15) {
   case 0: sink += 1; return exported(x) + 1;
   case 1: sink ^= x; return x / 3;
   case 2: sink *= 3; return x << 2;
   case 3: sink -= 7; return exported(x + 1) ^ 5;
   case 4: sink |= 8; return ~x;
   case 5: sink >>= 1; return x % 11;
+  case 6: sink += x; return x >> 3;
+  case 7: sink = 5; return x * x;
+  case 8: sink <<= 1; return x - 9;
+  case 9: sink &= x; return x | 6;
+  case 10: sink /= 3; return -x;
+  case 11: sink += 13; return x % 13;
   default: return x;
   }
 }
