@@ -1,6 +1,8 @@
 //! A few operations that every ISA can encode. The counting runtime is written in them once, so a
 //! cross-link needs no library for the target.
 
+use object::elf;
+
 use super::{Bytes, Condition, Register, Registers};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +50,9 @@ pub enum Micro {
     RestoreFlags,
     /// Takes [`Machine::arguments`], and leaves the result in the first.
     Syscall(Syscall),
+    /// The first instruction of a function that is called through a pointer.
+    Enter,
+    Return,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,11 +70,23 @@ pub enum Relation {
     NotLess,
 }
 
+impl Relation {
+    pub fn inverse(self) -> Relation {
+        match self {
+            Relation::Equal => Relation::NotEqual,
+            Relation::NotEqual => Relation::Equal,
+            Relation::Less => Relation::NotLess,
+            Relation::NotLess => Relation::Less,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syscall {
     Close,
     Fallocate,
     Fcntl,
+    Fstat,
     Getcwd,
     Getpid,
     Madvise,
@@ -80,9 +97,12 @@ pub enum Syscall {
     Munmap,
     Openat,
     Pread,
-    Prlimit,
+    Prctl,
     Pwrite,
     Read,
+    Seccomp,
+    Sigprocmask,
+    Sigtimedwait,
     Unlinkat,
     Write,
 }
@@ -102,13 +122,17 @@ impl Syscall {
             Syscall::Write => 64,
             Syscall::Pread => 67,
             Syscall::Pwrite => 68,
+            Syscall::Fstat => 80,
+            Syscall::Sigprocmask => 135,
+            Syscall::Sigtimedwait => 137,
+            Syscall::Prctl => 167,
             Syscall::Getpid => 172,
             Syscall::Munmap => 215,
             Syscall::Mremap => 216,
             Syscall::Mmap => 222,
             Syscall::Mprotect => 226,
             Syscall::Madvise => 233,
-            Syscall::Prlimit => 261,
+            Syscall::Seccomp => 277,
         }
     }
 }
@@ -118,14 +142,15 @@ pub struct Machine {
     pub stack_pointer: Register,
     /// The bytes below the stack pointer that a function may be using.
     pub red_zone: u16,
+    /// Those of a system call. A function gets its first three in the same ones, and need preserve none.
     pub arguments: [Register; 6],
-    /// Registers that a system call leaves alone.
-    pub variables: [Register; 5],
     /// What a system call changes besides its arguments.
     pub syscall_clobbers: Registers,
     pub flags_keeper: Registers,
     /// The registers and flags of which a counter can use dead ones.
     pub counter_candidates: Registers,
+    /// The dynamic relocation that adds the load address to its addend.
+    pub relative_relocation: elf::RelocationType,
 }
 
 /// What one counter needs at a place.
@@ -152,6 +177,9 @@ pub trait Assemble {
 
     /// Code that compares two registers, and the condition for the branch that follows it.
     fn compare(&self, left: Register, relation: Relation, right: Register) -> (Bytes, Condition);
+
+    /// Whether an instruction holds the number of a system call as a constant.
+    fn names_syscall(&self, insn: &[u8], call: Syscall) -> bool;
 
     fn counter_form(&self, dead: Registers, is_atomic: bool) -> CounterForm;
 

@@ -47,6 +47,10 @@ pub struct Options {
     #[arg(long)]
     pub instrument_atomic: bool,
 
+    /// With instrument: promise that the process installs no seccomp filter, so that every forked child can have its own counters
+    #[arg(long)]
+    pub instrument_no_seccomp: bool,
+
     /// With instrument: the name of the file in that folder. By default it is unique to the program.
     #[arg(skip)]
     pub instrument_file_name: Option<std::ffi::OsString>,

@@ -106,10 +106,10 @@ impl Plan {
         let has_search_table = had_search_table || !superseded.is_empty();
 
         let used = image.segments.iter().filter(|segment| segment.kind != elf::PT_NULL).count();
-        let needed = used
-            + 2
-            + usize::from(options.instrument.is_some())
-            + usize::from(has_search_table && !had_search_table);
+        // Counters, or the constructor that a library may need for its start-up code.
+        let may_add_data = options.instrument.is_some() || options.wants_huge_pages();
+        let needed =
+            used + 2 + usize::from(may_add_data) + usize::from(has_search_table && !had_search_table);
         let demand = Demand {
             needed,
             wanted: needed + replaced.len() + usize::from(image.room.is_some()),

@@ -13,10 +13,13 @@ pub(super) fn append(
     writer: &mut Writer,
 ) -> CounterAddresses {
     let landings = landings(program, layout, &counters);
+    let keeps_old_code = |id| layout.body(id).is_none_or(|body| !body.vacates());
     let CounterSections { description, geometry, state } =
-        counters.into_sections(program, landings, writer.plan.page_size);
+        counters.into_sections(program, landings, writer.plan.page_size, keeps_old_code);
     let header = writer.append(Access::Read, ".hotlink.description", 8, description);
-    let slab = writer.append_zeros(Access::Write, ".hotlink.counters", 8, geometry.slab_size);
+    // The page after the slab is for the mapping that holds its lock.
+    let slab =
+        writer.append_zeros(Access::Write, ".hotlink.counters", 8, geometry.slab_size + geometry.page_size);
     let state = writer.append(Access::Write, ".hotlink.state", 8, state);
     CounterAddresses { header, slab, counters: slab + geometry.table_size, state }
 }

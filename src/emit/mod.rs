@@ -6,6 +6,7 @@ mod counters;
 mod elf;
 mod references;
 mod sframe;
+mod startup;
 mod symbols;
 mod unwind;
 
@@ -74,6 +75,7 @@ pub fn emit(
 
     code::write(program, layout, &data, &mut writer)?;
     references::patch(program, layout, &mut writer)?;
+    startup::install(program, layout, &mut writer)?;
     let bat = if options.bat { bat::sections(program, layout, options) } else { Vec::new() };
     for section in unloaded.into_iter().chain(code::list_reclaimed(program, layout)).chain(bat) {
         writer.set_unloaded(section);

@@ -35,13 +35,6 @@ pub(super) fn patch(program: &Program, layout: &Layout, writer: &mut Writer) -> 
         }
     }
     writer.entry_point = layout.pointer(program, writer.entry_point);
-    if let Some((hook, start)) = &layout.startup {
-        let start = layout.addresses.entry(*start);
-        match &hook.slots[..] {
-            [] => writer.entry_point = start,
-            slots => slots.iter().for_each(|&slot| writer.patch(slot, &start.to_le_bytes())),
-        }
-    }
 
     let mut maps = HashMap::default();
     for marker in &program.markers {

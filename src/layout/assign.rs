@@ -57,13 +57,14 @@ impl Layout {
         startup: Option<Startup>,
     ) -> Result<Layout> {
         let mut addresses = Addresses::new(program);
-        let has_huge_pages = startup.as_ref().is_some_and(|startup| startup.claims_huge_pages);
-        let startup = startup.map(|startup| {
+        let Startup { hooks, snippets, claims_huge_pages: has_huge_pages } = startup.unwrap_or_default();
+        addresses.snippets = snippets;
+        let add_body = |(hook, code): (_, Vec<_>)| {
             let entry = addresses.add_entry(0);
-            bodies.push(startup::body(program, &startup, entry));
-            addresses.snippets = startup.snippets;
-            (startup.hook, entry)
-        });
+            bodies.push(startup::body(program, &hook, &code, entry));
+            (hook, entry)
+        };
+        let startup = hooks.into_iter().map(add_body).collect();
         let ground = Ground::new(program, plan, options, &bodies, has_huge_pages);
         let mut draft = Draft::new(program, options, ground, bodies, addresses);
         let (mut ends, thunk_count) = draft.settle()?;

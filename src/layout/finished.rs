@@ -20,8 +20,8 @@ pub struct Layout {
     /// The functions that stay after all, because no place would do for them.
     pub withdrawn: Vec<(FunctionId, Reason)>,
     pub thunk_count: usize,
-    /// What the loader runs first, and the start-up code that must run before that.
-    pub startup: Option<(Hook, EntryId)>,
+    /// Each way in which the file starts, and the start-up code that takes control there.
+    pub startup: Vec<(Hook, EntryId)>,
     /// By function, its index in `bodies`.
     pub(super) body_of: Vec<Option<u32>>,
 }

@@ -10,7 +10,7 @@ mod instrument;
 mod remove_nops;
 mod thread_jumps;
 
-pub use instrument::instrument;
+pub use instrument::{KnownPassages, instrument};
 
 use crate::Options;
 use crate::ir::{Arrangement, Graph};

@@ -30,12 +30,7 @@ impl Moves<'_> {
     /// Adds the start-up code that `hugify` asks for.
     fn with_huge_pages(mut self, program: &Program, options: &Options) -> Result<Self> {
         if options.hugify {
-            self.startup = runtime::hugify(program)?;
-            if self.startup.is_none() {
-                self.warnings.push(
-                    "hugify: the library has no constructor to start from; give it an empty one".into(),
-                );
-            }
+            self.startup = Some(runtime::hugify(program)?);
         }
         Ok(self)
     }

@@ -3,38 +3,42 @@
 
 mod assembler;
 mod attach;
+mod forks;
+mod frame;
 mod hook;
 mod hugify;
+mod linux;
+mod script;
 mod trace;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
-pub use assembler::Frame;
-pub use hook::{Hook, Startup};
+pub use frame::Frame;
+pub use hook::{Hook, Startup, dynamic_table, dynamic_value};
 pub use hugify::hugify;
 
-use crate::arch::Registers;
 use crate::arch::micro::Micro;
+use crate::arch::{Arch, Registers};
 use crate::ir::{Inserted, Liveness, NewCode, RuntimeSymbol};
 use crate::profile::counts::{self, Geometry, Ledger};
 use crate::profile::names::Names;
 use crate::program::{FunctionId, Program};
 use crate::{Error, Options, Result};
-use attach::{Attach, Occasion};
+use forks::Forks;
 use trace::Trace;
-
-const PROT_READ_WRITE: i32 = 3;
-const MAP_PRIVATE_ANONYMOUS: i32 = 0x22;
 
 /// Code that is the same wherever it is used. The numbers index [`Startup::snippets`].
 #[derive(Clone, Copy)]
 enum Snippet {
-    SaveForTrace,
-    RecordTrace,
-    SaveForAttach,
-    AttachAtStart,
+    SaveBeforeCall,
+    RecordCall,
+    SaveBeforeJump,
+    RecordJump,
+    SaveForScript,
+    AttachAtEntryPoint,
+    AttachInConstructor,
     AttachAfterFork,
 }
 
@@ -43,11 +47,12 @@ pub struct Runtime<'a> {
     pub is_atomic: bool,
     /// The lowest address. Profiles hold offsets from it.
     pub image_start: u64,
+    pub forks: Forks,
+    arch: &'a dyn Arch,
     folder: &'a Path,
     file_name: Option<&'a [u8]>,
-    hook: Hook,
-    trace: Trace,
-    attach: Attach,
+    call_trace: Trace,
+    jump_trace: Trace,
     table_bits: u8,
     snippets: Vec<Vec<u8>>,
     /// By entry: what a call to it finds dead.
@@ -57,6 +62,7 @@ pub struct Runtime<'a> {
 /// What the output must hold for the counters of all functions.
 pub struct Counters<'a> {
     names: Names<'a>,
+    forks: Forks,
     folder: &'a Path,
     file_name: Option<&'a [u8]>,
     table_bits: u8,
@@ -82,24 +88,20 @@ impl<'a> Runtime<'a> {
                 folder.display()
             )));
         }
-        let hook = Hook::find(program)?.ok_or_else(|| {
-            Error::Declined(
-                "the library has no constructor from which to start counting; give it an empty one".into(),
-            )
-        })?;
-        let (trace, attach) = (Trace::new(arch), Attach::new(arch));
+        // A function that is called through a pointer follows the ABI, and takes nothing in the flags.
+        let (call_trace, jump_trace) = (Trace::new(arch, false), Trace::new(arch, true));
         let code_size: u64 =
             image.loaded_sections().filter(|section| section.is_code()).map(|section| section.size).sum();
         let table_bits = (code_size / 32).next_power_of_two().ilog2().clamp(14, 19) as u8;
         let snippets = vec![
-            trace.frame.saving_code(arch),
-            trace.record(arch, table_bits, options.instrument_atomic),
-            attach.frame.saving_code(arch),
-            attach.code(
-                arch,
-                if hook.is_entry_point() { Occasion::ProgramStart } else { Occasion::LibraryStart },
-            ),
-            attach.code(arch, Occasion::AfterFork),
+            call_trace.frame.saving_code(arch),
+            call_trace.record(arch, table_bits, options.instrument_atomic),
+            jump_trace.frame.saving_code(arch),
+            jump_trace.record(arch, table_bits, options.instrument_atomic),
+            script::frame(arch).saving_code(arch),
+            attach::at_entry_point(arch),
+            attach::in_constructor(arch, options.instrument_no_seccomp),
+            attach::after_fork(arch),
         ];
         Ok(Runtime {
             names: Names::of(image),
@@ -107,9 +109,10 @@ impl<'a> Runtime<'a> {
             image_start: image.lowest_address(),
             folder,
             file_name,
-            hook,
-            trace,
-            attach,
+            forks: Forks::find(program, options)?,
+            arch,
+            call_trace,
+            jump_trace,
             table_bits,
             snippets,
             dead_at_entry: program.entries.iter().map(|_| OnceLock::new()).collect(),
@@ -130,15 +133,18 @@ impl<'a> Runtime<'a> {
 
     /// The code that counts the target of the indirect call or jump at `site`.
     pub fn trace(&self, program: &Program, insn: &crate::arch::Insn) -> Option<Vec<Inserted>> {
-        let Trace { frame, target, table, image_start, site } = self.trace;
+        let (Trace { frame, target, table, image_start, site, .. }, save, record) = match insn.is_call() {
+            true => (self.call_trace, Snippet::SaveBeforeCall, Snippet::RecordCall),
+            false => (self.jump_trace, Snippet::SaveBeforeJump, Snippet::RecordJump),
+        };
         program.arch.capture_target(program.image.bytes_in(insn.range()), target, frame.size)?;
         let code = [
-            self.snippet(Snippet::SaveForTrace),
+            self.snippet(save),
             NewCode::Capture { len: insn.len, to: target },
             NewCode::Micro(Micro::Address(table), Some(RuntimeSymbol::Slab)),
             NewCode::Micro(Micro::Address(image_start), Some(RuntimeSymbol::ImageStart)),
             NewCode::Micro(Micro::Constant(site, (insn.address - self.image_start) as i32), None),
-            self.snippet(Snippet::RecordTrace),
+            self.snippet(record),
         ];
         Some(frame.around(insn.address, code))
     }
@@ -149,24 +155,26 @@ impl<'a> Runtime<'a> {
     }
 
     fn attach(&self, origin: u64, snippet: Snippet) -> Vec<Inserted> {
-        let Attach { frame, state, header, slab } = self.attach;
-        let addresses =
-            [(state, RuntimeSymbol::State), (header, RuntimeSymbol::Header), (slab, RuntimeSymbol::Slab)];
-        let loads = addresses.map(|(register, place)| NewCode::Micro(Micro::Address(register), Some(place)));
-        frame.around(
-            origin,
-            [self.snippet(Snippet::SaveForAttach)].into_iter().chain(loads).chain([self.snippet(snippet)]),
-        )
+        let [save, script] = [Snippet::SaveForScript, snippet].map(|snippet| self.snippet(snippet));
+        script::invoke(self.arch, origin, save, &attach::INPUTS, script)
     }
 
     /// Once all functions have their counters.
-    pub fn finish(self, ledgers: Vec<(FunctionId, Ledger)>) -> (Startup, Counters<'a>) {
-        let code = self.attach(0, Snippet::AttachAtStart);
-        let Runtime { names, folder, file_name, table_bits, hook, snippets, .. } = self;
-        (
-            Startup { hook, code, snippets, claims_huge_pages: false },
-            Counters { names, folder, file_name, table_bits, ledgers },
-        )
+    pub fn finish(
+        self,
+        program: &Program,
+        ledgers: Vec<(FunctionId, Ledger)>,
+    ) -> Result<(Startup, Counters<'a>)> {
+        let with_code = |hook| match hook {
+            Hook::EntryPoint => (hook, self.attach(0, Snippet::AttachAtEntryPoint)),
+            _ => (hook, self.attach(0, Snippet::AttachInConstructor)),
+        };
+        let hooks = Hook::find_all(program)?.into_iter().map(with_code).collect();
+        let Runtime { names, forks, folder, file_name, table_bits, snippets, .. } = self;
+        Ok((
+            Startup { hooks, snippets, claims_huge_pages: false },
+            Counters { names, forks, folder, file_name, table_bits, ledgers },
+        ))
     }
 }
 
@@ -177,6 +185,7 @@ impl Counters<'_> {
         program: &Program,
         landings: Vec<(u64, u64)>,
         page_size: u64,
+        keeps_old_code: impl Fn(FunctionId) -> bool,
     ) -> CounterSections {
         let ledgers: Vec<Ledger> = self.ledgers.into_iter().map(|(_, ledger)| ledger).collect();
         let counters = ledgers.iter().map(|ledger| u64::from(ledger.counters)).sum();
@@ -184,7 +193,8 @@ impl Counters<'_> {
         let (id, description) = counts::head(program.image, &self.names, landings, ledgers, &geometry);
         let own_name = format!("{id:016x}.{}", counts::EXTENSION);
         let file_name = self.file_name.unwrap_or(own_name.as_bytes());
-        let state = attach::initial_state(self.folder.as_os_str().as_bytes(), file_name);
+        let may_be_filtered = self.forks.has_unwatched_hazard(program, keeps_old_code);
+        let state = attach::initial_state(self.folder.as_os_str().as_bytes(), file_name, may_be_filtered);
         CounterSections { description, geometry, state }
     }
 }

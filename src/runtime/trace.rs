@@ -3,7 +3,8 @@
 //! The code is inlined at each site: a call would need a link register, which unwind tables cannot follow
 //! there. A pair that finds no slot within [`PROBES`] is not counted.
 
-use super::assembler::{Assembler, Frame};
+use super::assembler::Assembler;
+use super::frame::Frame;
 use crate::arch::micro::Micro::{
     Add, AddImmediate, Constant, Copy, Increment, Load, Multiply, RestoreFlags, SaveFlags, ShiftLeft,
     ShiftRight, Store, Subtract,
@@ -25,13 +26,15 @@ pub struct Trace {
     pub image_start: Register,
     /// The site's offset in the image.
     pub site: Register,
+    keeps_flags: bool,
 }
 
 impl Trace {
-    pub fn new(arch: &dyn Arch) -> Trace {
+    pub fn new(arch: &dyn Arch, keeps_flags: bool) -> Trace {
         let [target, table, image_start, site, ..] = arch.machine().arguments;
-        let saved = Registers::from_iter([target, table, image_start, site]) | arch.machine().flags_keeper;
-        Trace { frame: Frame::new(arch, saved), target, table, image_start, site }
+        let keeper = if keeps_flags { arch.machine().flags_keeper } else { Registers::NONE };
+        let saved = Registers::from_iter([target, table, image_start, site]) | keeper;
+        Trace { frame: Frame::new(arch, saved), target, table, image_start, site, keeps_flags }
     }
 
     /// Counts the pair in a table of `1 << bits` slots, and restores the registers.
@@ -40,7 +43,7 @@ impl Trace {
         let mut asm = Assembler::new(arch);
         let [outside, inside, found, done] = [(); 4].map(|()| asm.label());
         // Addresses in other files change from run to run, so they all count as offset 0.
-        asm.emit([SaveFlags]);
+        asm.emit(self.keeps_flags.then_some(SaveFlags));
         asm.jump_if(key, Less, start, outside);
         asm.jump_if(key, Less, slot, inside);
         asm.bind(outside);
@@ -71,7 +74,7 @@ impl Trace {
         asm.bind(found);
         asm.emit([AddImmediate(slot, 8), Increment { at: slot, scratch: [probes, stored], is_atomic }]);
         asm.bind(done);
-        asm.emit([RestoreFlags].into_iter().chain(self.frame.restore()));
+        asm.emit(self.keeps_flags.then_some(RestoreFlags).into_iter().chain(self.frame.restore()));
         asm.finish()
     }
 }

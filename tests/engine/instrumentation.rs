@@ -1,8 +1,10 @@
 //! What instrumented programs count, and what their profiles survive.
 
+mod harmless;
+
 use std::fs;
 use std::io::{BufRead, BufReader};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 
@@ -50,6 +52,13 @@ impl Counts {
 
 fn folder_size(shop: &Workshop) -> Result<u64> {
     fs::read_dir(shop.path("prof"))?.map(|entry| Ok(entry?.metadata()?.len())).sum()
+}
+
+/// A program of the folder, run by another one that sets something up.
+fn under(wrapper: &[&str], shop: &Workshop, name: &str) -> Command {
+    let (program, mut whole) = (shop.program(name), command(wrapper[0]));
+    whole.current_dir(&shop.folder).args(&wrapper[1..]).arg(program.get_program()).args(program.get_args());
+    whole
 }
 
 #[test]
@@ -199,14 +208,7 @@ fn a_limit_on_file_size_kills_nothing_and_spoils_no_other_profile() -> Result<()
     for arch in ARCHES {
         let shop = Workshop::new("size-limit", arch, "clang")?;
         shop.link("counts.cpp", "limited", &["--instrument=prof"])?;
-        let program = shop.program("limited");
-        let mut limited = command("prlimit");
-        limited
-            .current_dir(&shop.folder)
-            .arg("--fsize=1000")
-            .arg(program.get_program())
-            .args(program.get_args());
-        limited.envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let mut limited = under(&["prlimit", "--fsize=1000"], &shop, "limited");
         assert!(text(&limited.finish()?.stderr).contains("cannot write the profile"), "{arch}");
 
         shop.link("lives.c", "app", &["--instrument=prof"])?;

@@ -1,8 +1,10 @@
 //! The runtime's operations on AArch64.
 
+use object::elf;
+
 use super::encode::{ADD_IMMEDIATE, adrp, load_address};
-use super::{AArch64, SP, word};
-use crate::arch::micro::{Assemble, CounterForm, Machine, Micro, Relation, Size};
+use super::{AArch64, BTI_C, RET, SP, word};
+use crate::arch::micro::{Assemble, CounterForm, Machine, Micro, Relation, Size, Syscall};
 use crate::arch::{Bytes, Condition, Register, Registers, Site, concat, field, words};
 
 const LOAD: u32 = 0xf940_0000;
@@ -19,10 +21,10 @@ static MACHINE: Machine = Machine {
     stack_pointer: Register(SP as u8),
     red_zone: 0,
     arguments: [Register(0), Register(1), Register(2), Register(3), Register(4), Register(5)],
-    variables: [Register(9), Register(10), Register(11), Register(12), Register(13)],
     syscall_clobbers: Registers::of(&[SYSCALL_NUMBER.0 as u32]),
     flags_keeper: Registers::of(&[FLAGS_KEEPER]),
     counter_candidates: GENERAL_SCRATCH,
+    relative_relocation: elf::R_AARCH64_RELATIVE,
 };
 
 fn op(opcode: u32, Register(d): Register, Register(n): Register) -> u32 {
@@ -111,6 +113,8 @@ impl Assemble for AArch64 {
                 op(UBFM, to, to) | u32::from((64 - count) % 64) << 16 | u32::from(63 - count) << 10
             }
             Micro::ShiftRight(to, count) => op(UBFM, to, to) | u32::from(count) << 16 | 63 << 10,
+            Micro::Enter => BTI_C,
+            Micro::Return => RET,
             Micro::SaveFlags => 0xd53b_4200 | FLAGS_KEEPER,
             Micro::RestoreFlags => 0xd51b_4200 | FLAGS_KEEPER,
         };
@@ -125,6 +129,11 @@ impl Assemble for AArch64 {
             Relation::Less => 0xb,
         };
         (words([op3(0xeb00_0000, Register(31), left, right)]), Condition(0x5400_0000 | code))
+    }
+
+    /// A `movz` of either width, to any register.
+    fn names_syscall(&self, insn: &[u8], call: Syscall) -> bool {
+        word(insn) & 0x7fff_ffe0 == 0x5280_0000 | (call.generic_number() as u32) << 5
     }
 
     fn counter_form(&self, dead: Registers, is_atomic: bool) -> CounterForm {

@@ -1,9 +1,11 @@
 //! The runtime's operations on RISC-V. None is compressed, so they suit every target.
 
+use object::elf;
+
 use super::encode::{relative_pair, relocate};
-use super::format::{AMO, BRANCH, I_IMMEDIATE, LOAD, LUI, OP, OP_IMM, OP_IMM_32, SYSTEM, Word};
-use super::{RiscV, SP, ZERO};
-use crate::arch::micro::{Assemble, CounterForm, Machine, Micro, Relation, Size};
+use super::format::{AMO, BRANCH, I_IMMEDIATE, JALR, LOAD, LUI, OP, OP_IMM, OP_IMM_32, SYSTEM, Word};
+use super::{RA, RiscV, SP, ZERO};
+use crate::arch::micro::{Assemble, CounterForm, Machine, Micro, Relation, Size, Syscall};
 use crate::arch::{Bytes, Condition, Register, Registers, Site, concat, fits, words};
 
 const SYSCALL_NUMBER: Register = Register(17);
@@ -15,10 +17,10 @@ static MACHINE: Machine = Machine {
     stack_pointer: Register(SP as u8),
     red_zone: 0,
     arguments: [Register(10), Register(11), Register(12), Register(13), Register(14), Register(15)],
-    variables: [Register(7), Register(28), Register(29), Register(30), Register(31)],
     syscall_clobbers: Registers::of(&[SYSCALL_NUMBER.0 as u32]),
     flags_keeper: Registers::NONE,
     counter_candidates: GENERAL_SCRATCH,
+    relative_relocation: elf::R_RISCV_RELATIVE,
 };
 
 fn immediate(opcode: u32, funct3: u32, to: Register, from: Register, value: i64) -> Word {
@@ -86,7 +88,8 @@ impl Assemble for RiscV {
             Micro::Syscall(call) => {
                 return Some(concat(constant(SYSCALL_NUMBER, call.generic_number()), words([SYSTEM])));
             }
-            Micro::SaveFlags | Micro::RestoreFlags => return Some(Bytes::new()),
+            Micro::SaveFlags | Micro::RestoreFlags | Micro::Enter => return Some(Bytes::new()),
+            Micro::Return => Word::i_type(JALR, 0, ZERO, RA, 0),
             Micro::Copy { to, from } => add_immediate(to, from, 0),
             Micro::AddImmediate(to, value) => add_immediate(to, to, value.into()),
             Micro::Load { to, base, offset, size } => {
@@ -115,6 +118,11 @@ impl Assemble for RiscV {
             Relation::NotLess => 5,
         };
         (Bytes::new(), Condition(Word::r_type(BRANCH, funct3, 0, left.0.into(), right.0.into()).0))
+    }
+
+    fn names_syscall(&self, insn: &[u8], call: Syscall) -> bool {
+        let word = Word::read(insn);
+        word == add_immediate(Register(word.rd() as u8), Register(0), call.generic_number().into())
     }
 
     fn counter_form(&self, dead: Registers, _is_atomic: bool) -> CounterForm {

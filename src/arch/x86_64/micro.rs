@@ -1,8 +1,10 @@
 //! The runtime's operations on x86-64.
 
+use object::elf;
+
 use super::decode::decoder;
 use super::encode::relative;
-use super::{FACTS, OTHER_FLAGS, RAX, RSP, X86_64};
+use super::{ENDBR64, FACTS, OTHER_FLAGS, RAX, RSP, X86_64};
 use crate::arch::micro::{Assemble, CounterForm, Machine, Micro, Relation, Size, Syscall};
 use crate::arch::{Bytes, Condition, Register, Registers, Site, bytes, concat};
 
@@ -20,10 +22,10 @@ static MACHINE: Machine = Machine {
     stack_pointer: Register(RSP as u8),
     red_zone: 128,
     arguments: [Register(7), Register(6), Register(2), Register(10), Register(8), Register(9)],
-    variables: [Register(3), Register(12), Register(13), Register(14), Register(15)],
     syscall_clobbers: Registers::of(&[RAX, 1, 11]),
     flags_keeper: Registers::of(&[RAX]),
     counter_candidates: Registers(FACTS.general_scratch.0 | 1 << OTHER_FLAGS),
+    relative_relocation: elf::R_X86_64_RELATIVE,
 };
 
 /// A 64-bit operation's prefix, opcode and ModRM byte.
@@ -56,9 +58,11 @@ fn number(call: Syscall) -> i32 {
         Syscall::Read => 0,
         Syscall::Write => 1,
         Syscall::Close => 3,
+        Syscall::Fstat => 5,
         Syscall::Mmap => 9,
         Syscall::Mprotect => 10,
         Syscall::Munmap => 11,
+        Syscall::Sigprocmask => 14,
         Syscall::Pread => 17,
         Syscall::Pwrite => 18,
         Syscall::Mremap => 25,
@@ -66,11 +70,13 @@ fn number(call: Syscall) -> i32 {
         Syscall::Getpid => 39,
         Syscall::Fcntl => 72,
         Syscall::Getcwd => 79,
+        Syscall::Sigtimedwait => 128,
+        Syscall::Prctl => 157,
         Syscall::Openat => 257,
         Syscall::Mkdirat => 258,
         Syscall::Unlinkat => 263,
         Syscall::Fallocate => 285,
-        Syscall::Prlimit => 302,
+        Syscall::Seccomp => 317,
     }
 }
 
@@ -122,6 +128,8 @@ impl Assemble for X86_64 {
             Micro::Multiply(to, from) => between(&[0x0f, 0xaf], to, from),
             Micro::ShiftLeft(to, count) => concat(between(&[0xc1], Register(4), to), bytes(&[count])),
             Micro::ShiftRight(to, count) => concat(between(&[0xc1], Register(5), to), bytes(&[count])),
+            Micro::Enter => bytes(ENDBR64),
+            Micro::Return => bytes(&[0xc3]),
             Micro::SaveFlags => bytes(SAVE_FLAGS),
             Micro::RestoreFlags => bytes(RESTORE_FLAGS),
             Micro::Syscall(call) => concat(
@@ -139,6 +147,11 @@ impl Assemble for X86_64 {
             Relation::NotLess => 0x7d,
         };
         (between(&[0x3b], left, right), Condition(opcode))
+    }
+
+    /// An immediate comes last.
+    fn names_syscall(&self, insn: &[u8], call: Syscall) -> bool {
+        insn.ends_with(&number(call).to_le_bytes())
     }
 
     /// `inc` where the flags are dead. Otherwise a register carries the count or, to stay atomic, the flags.

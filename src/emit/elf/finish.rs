@@ -76,7 +76,7 @@ impl Writer<'_> {
     }
 
     /// Points the loader at its evicted tables.
-    fn update_dynamic_section(&mut self) {
+    pub fn update_dynamic_section(&mut self) {
         let image = self.image;
         for (slot, _, value) in image.dynamic_entries().filter(|(_, tag, _)| is_table_address(*tag)) {
             if let Some(section) = image.section_at(value).filter(|section| self.plan.moves(section.index)) {

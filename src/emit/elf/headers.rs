@@ -8,6 +8,9 @@ use object::{U32, U64};
 use super::writer::{Placed, Writer};
 use crate::elf::{Section, Segment, build_id};
 
+/// If this is appended, the loader reads it in place of `.dynamic`.
+pub const DYNAMIC_COPY_SECTION: &str = ".hotlink.dynamic";
+
 impl Writer<'_> {
     /// `numbers` maps the input's section numbers to the output's.
     pub(super) fn write_headers(&mut self, numbers: &[u16]) {
@@ -53,6 +56,7 @@ impl Writer<'_> {
         let (table, old) = (&self.plan.table, &self.image.segments);
         let last_load = old.iter().rposition(Segment::is_load);
         let (mut all, dropped_notes) = (Vec::new(), self.dropped_notes());
+        let dynamic = self.appended.iter().find(|placed| *placed.name == *DYNAMIC_COPY_SECTION.as_bytes());
         for (index, segment) in old.iter().enumerate() {
             match segment.kind {
                 elf::PT_NULL | elf::PT_GNU_EH_FRAME => {}
@@ -60,6 +64,9 @@ impl Writer<'_> {
                 elf::PT_LOAD => {
                     let parts = self.loads.parts.iter().filter(|part| part.origin == index);
                     all.extend(parts.map(|part| part.segment));
+                }
+                elf::PT_DYNAMIC if dynamic.is_some() => {
+                    all.extend(dynamic.map(|copy| covering(segment, copy, copy)))
                 }
                 elf::PT_PHDR => {
                     let (file_size, memory_size) = (table.size(), table.size());

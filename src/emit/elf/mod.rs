@@ -11,5 +11,6 @@ mod numbering;
 mod symtab;
 mod writer;
 
+pub use headers::DYNAMIC_COPY_SECTION;
 pub use symtab::{NewSymbol, SymbolEdits};
 pub use writer::{NewCode, Writer};

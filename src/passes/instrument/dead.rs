@@ -1,34 +1,15 @@
 //! Which registers and flags are dead before each instruction of a function.
 
-use crate::arch::{Effects, Flow, Insn, Registers};
-use crate::ir::{Block, BlockId, Destination, Exit, Graph};
+use super::passage::Passage;
+use crate::arch::Registers;
+use crate::ir::{Block, BlockId, Destination, Exit, Graph, Step};
 use crate::program::Program;
 use crate::runtime::Runtime;
-
-/// How code maps the registers that are dead after it to those that are dead before it.
-#[derive(Clone, Copy)]
-struct Passage {
-    /// Dead before it in any case.
-    frees: Registers,
-    /// Dead before it if dead after it.
-    spares: Registers,
-}
-
-impl Passage {
-    const EMPTY: Passage = Passage { frees: Registers::NONE, spares: Registers::ALL };
-
-    fn apply(self, after: Registers) -> Registers {
-        self.frees | (after & self.spares)
-    }
-
-    fn then(self, next: Passage) -> Passage {
-        Passage { frees: self.apply(next.frees), spares: self.spares & next.spares }
-    }
-}
 
 pub struct Dead {
     /// By instruction index.
     passages: Vec<Passage>,
+    before: Vec<Registers>,
     /// By block: at its start, and after its last step.
     at_start: Vec<Registers>,
     after_steps: Vec<Registers>,
@@ -37,23 +18,11 @@ pub struct Dead {
 }
 
 impl Dead {
-    pub fn new(program: &Program, runtime: &Runtime, graph: &Graph) -> Dead {
-        let passage = |(insn, effects): (&Insn, Effects)| {
-            let (frees, spares) = (effects.writes - effects.reads, Registers::ALL - effects.reads);
-            match insn.flow {
-                Flow::Next | Flow::Nop | Flow::Mark | Flow::Jump | Flow::Branch => Passage { frees, spares },
-                Flow::Call => {
-                    Passage { frees: frees | runtime.dead_at(program, insn.target), spares: Registers::NONE }
-                }
-                Flow::Trap | Flow::IndirectCall | Flow::IndirectJump | Flow::Return => {
-                    Passage { frees, spares: Registers::NONE }
-                }
-            }
-        };
-        let effects = program.arch.effects(program.image, &graph.code.insns);
-        let passages: Vec<Passage> = graph.code.insns.iter().zip(effects).map(passage).collect();
+    pub fn new(program: &Program, runtime: &Runtime, graph: &Graph, passages: Vec<Passage>) -> Dead {
         let all = vec![Registers::ALL; graph.blocks.len()];
-        let mut dead = Dead { passages, at_start: all.clone(), after_steps: all.clone(), unwound: all };
+        let before = vec![Registers::NONE; passages.len()];
+        let mut dead =
+            Dead { passages, before, at_start: all.clone(), after_steps: all.clone(), unwound: all };
         let bodies: Vec<Passage> = graph
             .blocks
             .iter()
@@ -91,10 +60,19 @@ impl Dead {
                 has_changed |= std::mem::replace(&mut dead.at_start[index], at_start) != at_start;
             }
         }
+        graph.ids().for_each(|id| dead.fill_in(graph, id));
         dead
     }
 
-    fn of_steps<'b>(&'b self, block: &'b Block) -> impl DoubleEndedIterator<Item = Passage> + 'b {
+    fn fill_in(&mut self, graph: &Graph, id: BlockId) {
+        let mut dead = self.after_steps[id.index()];
+        for insn in graph[id].steps.iter().rev().filter_map(Step::input) {
+            dead = self.passages[insn].apply(dead);
+            self.before[insn] = dead;
+        }
+    }
+
+    fn of_steps<'b>(&'b self, block: &'b Block) -> impl Iterator<Item = Passage> + 'b {
         block.steps.iter().filter_map(|step| Some(self.passages[step.input()?]))
     }
 
@@ -105,14 +83,10 @@ impl Dead {
         }
     }
 
-    /// Before each step of a block, and after the last.
-    pub fn within(&self, graph: &Graph, id: BlockId) -> Vec<Registers> {
-        let mut all = vec![self.after_steps[id.index()]; graph[id].steps.len() + 1];
-        for (index, passage) in (0..all.len() - 1).rev().zip(self.of_steps(&graph[id]).rev()) {
-            all[index] = passage.apply(all[index + 1]);
-        }
-        all.iter_mut().for_each(|dead| *dead = *dead & self.unwound[id.index()]);
-        all
+    /// Before the step at a position of a block, or after the last.
+    pub fn within(&self, graph: &Graph, id: BlockId, position: usize) -> Registers {
+        let insn = graph[id].steps.get(position).and_then(Step::input);
+        insn.map_or(self.after_steps[id.index()], |insn| self.before[insn]) & self.unwound[id.index()]
     }
 
     /// Whether the instruction at an index overwrites some register.

@@ -5,10 +5,7 @@
 //! on an edge that never ran. So the tree here only holds edges that are a sum: the one way into a fork, and
 //! the one way out of a join. A sum is zero exactly when nothing ran, whatever was lost.
 
-use smallvec::{SmallVec, smallvec};
-
-/// Nodes or arcs. There are millions of these lists, and nearly all are short.
-type Numbers = SmallVec<[u32; 4]>;
+use super::lists::Lists;
 
 /// A node, or the world outside the function.
 pub type End = Option<u32>;
@@ -21,59 +18,61 @@ pub struct Arc {
 }
 
 /// Arcs that run equally often, because each node between them has one way in and one way out.
-pub struct Chain {
-    pub arcs: Numbers,
+pub struct Chain<'c> {
+    pub arcs: &'c [u32],
     /// The nodes that run as often.
-    pub nodes: Numbers,
+    pub nodes: &'c [u32],
 }
 
+/// How often an arc ran: the counter or the sum with this number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum Count {
     Counter(u32),
     Sum(u32),
 }
 
-#[derive(Default)]
 pub struct Solution {
     /// By arc. `None` if it cannot be counted or is not wanted.
-    pub sources: Vec<Option<Source>>,
+    pub counts: Vec<Option<Count>>,
     /// Each one's terms are counters or earlier sums.
-    pub sums: Vec<SmallVec<[Source; 2]>>,
+    pub sums: Lists<Count>,
     pub counters: u32,
-}
-
-#[derive(Clone, Default)]
-struct Node {
-    ins: Numbers,
-    outs: Numbers,
 }
 
 struct Solver<'a> {
     arcs: &'a [Arc],
-    nodes: Vec<Node>,
-    chains: Vec<Chain>,
+    /// By node, its arcs.
+    ins: Lists<u32>,
+    outs: Lists<u32>,
+    /// By chain.
+    chain_arcs: Lists<u32>,
+    chain_nodes: Lists<u32>,
+    /// By arc.
     chain_of: Vec<u32>,
-    /// By node: how many arcs in, and out, have no source yet.
-    unknown: Vec<[usize; 2]>,
+    /// By node: how many arcs in, and out, have no count yet.
+    unknown: Vec<[u32; 2]>,
+    /// The nodes at which a sum may have become known.
+    pending: Vec<u32>,
     solution: Solution,
 }
+
+const NO_CHAIN: u32 = u32::MAX;
 
 /// `place` puts a counter with that number on a chain, or says that it cannot.
 pub fn solve(node_count: usize, arcs: &[Arc], mut place: impl FnMut(&Chain, u32) -> bool) -> Solution {
     let mut solver = Solver::new(node_count, arcs);
-    for node in 0..node_count as u32 {
-        solver.derive_from(smallvec![node]);
-    }
+    solver.find_chains();
+    solver.derive_sums();
     // First what no sum can give, then whatever a cycle of sums leaves open.
     for takes_any in [false, true] {
-        for index in 0..solver.chains.len() {
-            let chain = &solver.chains[index];
-            let is_open = solver.solution.sources[chain.arcs[0] as usize].is_none()
+        for index in 0..solver.chain_arcs.len() as u32 {
+            let chain = Chain { arcs: &solver.chain_arcs[index], nodes: &solver.chain_nodes[index] };
+            let is_open = solver.solution.counts[chain.arcs[0] as usize].is_none()
                 && chain.arcs.iter().any(|&arc| arcs[arc as usize].is_wanted);
-            if is_open && takes_any == solver.may_be_sum(chain) && place(chain, solver.solution.counters) {
-                let nodes = solver.assign(index as u32, Source::Counter(solver.solution.counters));
+            if is_open && takes_any == solver.may_be_sum(&chain) && place(&chain, solver.solution.counters) {
+                solver.assign(index, Count::Counter(solver.solution.counters));
                 solver.solution.counters += 1;
-                solver.derive_from(nodes);
+                solver.derive_sums();
             }
         }
     }
@@ -82,80 +81,79 @@ pub fn solve(node_count: usize, arcs: &[Arc], mut place: impl FnMut(&Chain, u32)
 
 impl<'a> Solver<'a> {
     fn new(node_count: usize, arcs: &'a [Arc]) -> Self {
-        let mut nodes = vec![Node::default(); node_count];
-        for (index, arc) in (0..).zip(arcs) {
-            arc.from.inspect(|&node| nodes[node as usize].outs.push(index));
-            arc.to.inspect(|&node| nodes[node as usize].ins.push(index));
+        let ins = Lists::positions_by_key(node_count, arcs.iter().map(|arc| arc.to));
+        let outs = Lists::positions_by_key(node_count, arcs.iter().map(|arc| arc.from));
+        Solver {
+            arcs,
+            unknown: ins
+                .iter()
+                .zip(outs.iter())
+                .map(|(ins, outs)| [ins.len() as u32, outs.len() as u32])
+                .collect(),
+            ins,
+            outs,
+            chain_arcs: Lists::with_capacity(arcs.len()),
+            chain_nodes: Lists::with_capacity(arcs.len()),
+            chain_of: vec![NO_CHAIN; arcs.len()],
+            pending: (0..node_count as u32).rev().collect(),
+            solution: Solution {
+                counts: vec![None; arcs.len()],
+                sums: Lists::with_capacity(arcs.len()),
+                counters: 0,
+            },
         }
-        let passes = |end: End| {
-            end.map(|node| &nodes[node as usize]).filter(|node| node.ins.len() == 1 && node.outs.len() == 1)
-        };
-        let (mut chains, mut chain_of) = (Vec::new(), vec![u32::MAX; arcs.len()]);
+    }
+
+    fn find_chains(&mut self) {
+        let Solver { arcs, ins, outs, chain_arcs, chain_nodes, chain_of, .. } = self;
+        let only = |lists: &Lists<u32>, end: End| end.filter(|&node| lists[node].len() == 1);
+        let passes = |end: End| only(outs, only(ins, end));
         // Chains with a start come first. What is left are rings.
         let heads = (0..arcs.len() as u32).filter(|&arc| passes(arcs[arc as usize].from).is_none());
         for head in heads.chain(0..arcs.len() as u32) {
-            let mut chain = Chain { arcs: Numbers::new(), nodes: Numbers::new() };
-            let mut next = Some(head);
-            while let Some(arc) = next.filter(|&arc| chain_of[arc as usize] == u32::MAX) {
-                chain_of[arc as usize] = chains.len() as u32;
-                chain.arcs.push(arc);
-                chain.nodes.extend(arcs[arc as usize].to.filter(|&node| nodes[node as usize].ins.len() == 1));
-                next = passes(arcs[arc as usize].to).map(|node| node.outs[0]);
+            if chain_of[head as usize] != NO_CHAIN {
+                continue;
             }
-            if !chain.arcs.is_empty() {
-                chain
-                    .nodes
-                    .extend(arcs[head as usize].from.filter(|&node| nodes[node as usize].outs.len() == 1));
-                chains.push(chain);
-            }
-        }
-        let unknown = nodes.iter().map(|node| [node.ins.len(), node.outs.len()]).collect();
-        Solver {
-            arcs,
-            nodes,
-            chains,
-            chain_of,
-            unknown,
-            solution: Solution { sources: vec![None; arcs.len()], ..Solution::default() },
+            let chain = chain_arcs.len() as u32;
+            let next =
+                |&arc: &u32| Some(outs[passes(arcs[arc as usize].to)?][0]).filter(|&next| next != head);
+            chain_arcs
+                .push(std::iter::successors(Some(head), next).inspect(|&arc| chain_of[arc as usize] = chain));
+            let entered = chain_arcs[chain].iter().filter_map(|&arc| only(ins, arcs[arc as usize].to));
+            chain_nodes.push(entered.chain(only(outs, arcs[head as usize].from)));
         }
     }
 
     fn may_be_sum(&self, chain: &Chain) -> bool {
         let (first, last) =
             (&self.arcs[chain.arcs[0] as usize], &self.arcs[chain.arcs[chain.arcs.len() - 1] as usize]);
-        first.from.is_some_and(|node| self.nodes[node as usize].outs.len() == 1)
-            || last.to.is_some_and(|node| self.nodes[node as usize].ins.len() == 1)
+        first.from.is_some_and(|node| self.outs[node].len() == 1)
+            || last.to.is_some_and(|node| self.ins[node].len() == 1)
     }
 
-    /// Returns the nodes that this tells something about.
-    fn assign(&mut self, chain: u32, source: Source) -> Numbers {
-        let mut touched = Numbers::new();
-        for &arc in &self.chains[chain as usize].arcs {
-            self.solution.sources[arc as usize] = Some(source);
+    fn assign(&mut self, chain: u32, count: Count) {
+        for &arc in &self.chain_arcs[chain] {
+            self.solution.counts[arc as usize] = Some(count);
             let Arc { from, to, .. } = self.arcs[arc as usize];
             for (side, node) in
                 [to, from].into_iter().enumerate().filter_map(|(side, end)| Some((side, end?)))
             {
                 self.unknown[node as usize][side] -= 1;
-                touched.push(node);
+                self.pending.push(node);
             }
         }
-        touched
     }
 
-    fn derive_from(&mut self, mut pending: Numbers) {
-        while let Some(index) = pending.pop() {
-            let node = &self.nodes[index as usize];
-            let (open, terms) = match (self.unknown[index as usize], &node.ins[..], &node.outs[..]) {
+    fn derive_sums(&mut self) {
+        while let Some(node) = self.pending.pop() {
+            let (open, terms) = match (self.unknown[node as usize], &self.ins[node], &self.outs[node]) {
                 ([1, 0], &[only], terms) | ([0, 1], terms, &[only]) => (only, terms),
                 _ => continue,
             };
-            self.solution
-                .sums
-                .push(terms.iter().filter_map(|&arc| self.solution.sources[arc as usize]).collect());
-            pending.extend(
-                self.assign(self.chain_of[open as usize], Source::Sum(self.solution.sums.len() as u32 - 1)),
-            );
+            let Solution { counts, sums, .. } = &mut self.solution;
+            let sum = Count::Sum(sums.len() as u32);
+            sums.push(terms.iter().filter_map(|&arc| counts[arc as usize]));
+            self.assign(self.chain_of[open as usize], sum);
         }
     }
 }
@@ -164,7 +162,7 @@ impl<'a> Solver<'a> {
 mod tests {
     use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-    use super::{Arc, Source, solve};
+    use super::{Arc, Count, solve};
 
     /// Walks random graphs from the outside and back, and compares what the counters say with the truth.
     #[test]
@@ -201,15 +199,15 @@ mod tests {
                 true
             });
             let mut sums: Vec<u64> = Vec::new();
-            let value = |sums: &[u64], source: Source| match source {
-                Source::Counter(index) => counters[index as usize],
-                Source::Sum(index) => sums[index as usize],
+            let value = |sums: &[u64], count: Count| match count {
+                Count::Counter(index) => counters[index as usize],
+                Count::Sum(index) => sums[index as usize],
             };
-            for terms in &solution.sums {
+            for terms in solution.sums.iter() {
                 sums.push(terms.iter().map(|&term| value(&sums, term)).sum());
             }
             let derived: Vec<u64> =
-                solution.sources.iter().map(|source| value(&sums, source.unwrap())).collect();
+                solution.counts.iter().map(|count| value(&sums, count.unwrap())).collect();
             assert_eq!(derived, truth, "seed {seed}");
         }
     }

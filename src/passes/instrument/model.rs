@@ -51,7 +51,15 @@ pub struct Model {
 
 impl Model {
     pub fn new(graph: &Graph) -> Model {
-        let mut model = Model::default();
+        let calls = graph.code.insns.iter().filter(|insn| insn.is_call()).count();
+        let nodes = graph.blocks.len() + calls;
+        let mut model = Model {
+            stretches: Vec::with_capacity(nodes),
+            arcs: Vec::with_capacity(2 * nodes),
+            meanings: Vec::with_capacity(2 * nodes),
+            first: Vec::with_capacity(graph.blocks.len()),
+            ..Model::default()
+        };
         let is_named = graph.named_blocks();
         for id in graph.ids() {
             let steps = &graph[id].steps;
@@ -136,6 +144,13 @@ impl Model {
 }
 
 impl Model {
+    /// The stretch that holds the instruction at an address.
+    pub fn node_at(&self, graph: &Graph, address: u64) -> Option<u32> {
+        let id = graph.block_at(address)?;
+        let calls_before = graph.insns(&graph[id]).filter(|insn| insn.address < address && insn.is_call());
+        Some(self.first[id.index()]? + calls_before.count() as u32)
+    }
+
     /// How a profile records an arc, if it does. Indirect transfers are recorded by their traces.
     pub fn record(&self, program: &Program, graph: &Graph, meaning: Meaning) -> Option<Record> {
         let relative = |address: u64| address.wrapping_sub(program.function(graph.function).address()) as i32;

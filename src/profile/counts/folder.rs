@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use xxhash_rust::xxh3::Xxh3Default;
+
+use super::EXTENSION;
 use super::read::{CountsFile, is_unfinished};
-use super::{EXTENSION, code_hash};
 use crate::elf::Image;
 use crate::profile::names::{LEAST_AGREEMENT, Names, Stems};
 use crate::{Error, Result};
@@ -15,6 +17,16 @@ pub fn holds_one_program(folder: &Path) -> bool {
 
 fn codes(paths: &[PathBuf]) -> Result<Vec<u64>> {
     paths.iter().map(|path| Ok(CountsFile::open(path)?.code)).collect()
+}
+
+/// What the oldest files hold as their program's identity.
+fn hash_of_code_sections(image: &Image) -> u64 {
+    let mut hasher = Xxh3Default::new();
+    image
+        .loaded_sections()
+        .filter(|section| section.is_code())
+        .for_each(|section| hasher.update(section.bytes));
+    hasher.digest()
 }
 
 /// The files of the program with this very code; else those of the one that agrees with it on most function
@@ -32,7 +44,10 @@ pub fn files_for(folder: &Path, program: Option<(&Image, &Names)>) -> Result<Vec
     let Some((image, names)) = program else { return Ok(paths) };
 
     let codes = codes(&paths)?;
-    let mut chosen = code_hash(image);
+    let mut chosen = image.code_identity();
+    if !codes.contains(&chosen) {
+        chosen = hash_of_code_sections(image);
+    }
     if !codes.contains(&chosen) {
         let (ours, mut best) = (names.stems(), LEAST_AGREEMENT);
         for (path, &code) in paths.iter().zip(&codes) {

@@ -10,7 +10,7 @@ mod read;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_bytes::Bytes;
-use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
+use xxhash_rust::xxh3::xxh3_64;
 
 pub use folder::{files_for, holds_one_program};
 pub(super) use read::read;
@@ -45,13 +45,13 @@ impl Header {
 pub struct Geometry {
     pub table_size: u64,
     pub slab_size: u64,
-    page_size: u64,
+    pub page_size: u64,
 }
 
 /// Addresses here and below are offsets from the image's lowest one.
 #[derive(Serialize, Deserialize)]
 struct Description<'a> {
-    /// A hash of the program's code before it was instrumented.
+    /// The [`Image::code_identity`] of the program before it was instrumented.
     code: u64,
     /// A compressed [`Index`].
     #[serde(borrow)]
@@ -71,11 +71,11 @@ struct Index {
 
 /// What one function's counters mean. Its other addresses are relative to `address`.
 #[derive(Serialize, Deserialize)]
-pub struct Account {
+pub struct Account<Terms = Vec<u32>> {
     pub address: u32,
     pub shapes: Vec<(i32, Shape)>,
     /// Counts are numbered: the counters, then these sums of earlier counts.
-    pub sums: Vec<Vec<u32>>,
+    pub sums: Vec<Terms>,
     pub records: Vec<(Record, u32)>,
 }
 
@@ -115,15 +115,6 @@ fn compress(value: &impl Serialize) -> Vec<u8> {
     zstd::bulk::compress(&encode(value), 1).expect("compressing in memory does not fail")
 }
 
-fn code_hash(image: &Image) -> u64 {
-    let mut hasher = Xxh3Default::new();
-    image
-        .loaded_sections()
-        .filter(|section| section.is_code())
-        .for_each(|section| hasher.update(section.bytes));
-    hasher.digest()
-}
-
 impl Geometry {
     pub fn new(table_bits: u8, counters: u64, page_size: u64) -> Geometry {
         // No kernel has larger base pages.
@@ -138,7 +129,7 @@ impl Geometry {
 }
 
 impl Ledger {
-    pub fn new(account: &Account, counters: u32, traced_landings: Vec<(u64, u32)>) -> Ledger {
+    pub fn new(account: &Account<&[u32]>, counters: u32, traced_landings: Vec<(u64, u32)>) -> Ledger {
         Ledger { counters, account: encode(account).into(), traced_landings }
     }
 }
@@ -175,7 +166,7 @@ pub fn head(
         rayon::join(index, || ledgers.par_chunks(FUNCTIONS_PER_CHUNK).map(chunk).collect());
     drop(ledgers);
     let chunks = chunks.iter().map(|(counters, packed)| (*counters, Bytes::new(packed))).collect();
-    let description = Description { code: code_hash(image), index: Bytes::new(&index), chunks };
+    let description = Description { code: image.code_identity(), index: Bytes::new(&index), chunks };
     seal(
         postcard::to_extend(&description, vec![0; Header::SIZE]).expect("plain data always encodes"),
         geometry,
