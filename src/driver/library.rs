@@ -15,7 +15,7 @@ use crate::profile::counts;
 use crate::{Error, Options, Output, capi};
 
 /// How many outputs the option `report` was given for.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 pub enum Scope {
     OneOutput,
     WholeBuild,

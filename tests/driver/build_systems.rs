@@ -115,3 +115,19 @@ fn bazel() -> Result<()> {
     shell(&project, script).finish()?;
     project.expect_rewritten("app")
 }
+
+#[test]
+fn pgo_and_lto_with_gcc_and_clang() -> Result<()> {
+    for (cc, must_use_profile) in [
+        ("gcc", "-Werror=missing-profile"),
+        ("clang-22", "-mllvm -pgo-warn-missing-function -Werror=backend-plugin"),
+    ] {
+        let project = copy_example("pgo", cc, ARCH)?;
+        let flags = format!("'CFLAGS=-O2 {must_use_profile}' LDFLAGS=-Wl,--hotlink-report=report.json");
+        shell(&project, &format!("make CC={cc} PROFDATA=llvm-profdata-22 {flags}")).finish()?;
+        project.expect_rewritten("app")?;
+        let report = crate::support::read_report(&project.path("report.json"))?;
+        assert!(report["profile"]["exact_percent"].as_f64() > Some(99.0), "{cc}: {}", report["profile"]);
+    }
+    Ok(())
+}

@@ -87,9 +87,6 @@ fn the_three_steps_compile_once() -> Result<()> {
 #[test]
 fn a_cdylib_is_optimized_and_an_untrained_program_is_not() -> Result<()> {
     let project = workspace("cargo-cdylib", "[profile.release]\npanic = 'abort'", "")?;
-    // Two tiny programs that both hold `std` would pass for versions of one.
-    let handler = "#[panic_handler] fn stop(_: &core::panic::PanicInfo) -> ! { loop {} }";
-    project.write("plugin/src/lib.rs", format!("#![no_std]\n{handler}{LIBRARY}"))?;
     let library = project.path("target/release/libplugin.so");
     cargo(&project, "hotlink instrument --lib").finish()?;
     let preloaded =
@@ -103,7 +100,9 @@ fn a_cdylib_is_optimized_and_an_untrained_program_is_not() -> Result<()> {
     assert!(support::read_report(&project.path("report.json"))?["profile"]["weight"].as_u64() > Some(1000));
     assert!(is_rewritten(&library)?);
     assert_eq!(preloaded()?, ANSWER);
-    assert!(!section_names(&project.path("target/release/app"))?.contains(&".rela.text".into()));
+    assert!(!is_rewritten(&project.path("target/release/app"))?);
+    assert!(project.path("report.target-release-libplugin.so.json").exists());
+    assert_mentions(&cargo(&project, "hotlink optimize --hotlink-expect=app").fail()?, &["expect=app"]);
     Ok(())
 }
 
@@ -124,4 +123,61 @@ fn the_target_keeps_its_linker_and_its_runner() -> Result<()> {
     assert!(project.path("cc.ran").exists());
     cargo(&project, &format!("hotlink optimize -p app --target {triple}")).finish()?;
     project.expect_rewritten(&format!("target/{triple}/release/app"))
+}
+
+#[test]
+fn tests_and_benchmarks_train_with_cargos_options() -> Result<()> {
+    let project = workspace("cargo-tests", "", "")?;
+    let test = r#"#[test] fn runs() {
+        assert!(std::process::Command::new(env!("CARGO_BIN_EXE_app")).arg("50").status().unwrap().success());
+    }"#;
+    project.write("app/tests/runs.rs", test)?;
+    let manifest = [project.read("chains/Cargo.toml")?, b"[[bench]]\nname = 'long'\nharness = false".into()];
+    project.write("chains/Cargo.toml", manifest.concat())?;
+    project.write(
+        "chains/benches/long.rs",
+        "fn main() { for n in 1..9000 { println!(\"{}\", chains::steps(n)) } }",
+    )?;
+    project.write("plugin/src/lib.rs", "compile_error!(\"this one is excluded\");")?;
+    cargo(&project, "generate-lockfile --offline").finish()?;
+    let options =
+        "--workspace --exclude plugin -j1 --frozen --config profile.release.opt-level=1 --target-dir out";
+    let weight = || -> Result<Option<u64>> {
+        cargo(&project, &format!("hotlink optimize {options} --hotlink-report=report.json")).finish()?;
+        project.expect_rewritten("out/release/app")?;
+        let report = support::read_report(&project.path("report.json"))?;
+        let steps = report["moved"].as_array().into_iter().flatten().find(|moved| moved["name"] == "steps");
+        Ok(steps.and_then(|steps| steps["weight"].as_u64()))
+    };
+
+    // This test counts only through the program that it starts, and the benchmark only through its library.
+    assert_mentions(
+        &cargo(&project, &format!("hotlink test {options} --test runs")).succeed()?,
+        &["1 passed"],
+    );
+    let tested = weight()?.unwrap_or_default();
+    cargo(&project, &format!("hotlink bench {options} --bench long")).finish()?;
+    assert!(tested > 0 && weight()? > Some(100 * tested));
+    Ok(())
+}
+
+#[test]
+fn pgo_comes_first_and_hotlink_trains_on_its_code() -> Result<()> {
+    let project = workspace("cargo-pgo", "[profile.release]\ndebug = false", "")?;
+    assert_mentions(&cargo(&project, "hotlink optimize --pgo").fail()?, &["cargo hotlink run --pgo"]);
+    let mut notes = Vec::new();
+    for has_rustcs_counters in [true, false] {
+        assert_eq!(cargo(&project, "hotlink run --pgo").succeed()?, ANSWER);
+        let sections = section_names(&project.path("target/release/app"))?;
+        assert_eq!(sections.contains(&"__llvm_prf_cnts".into()), has_rustcs_counters);
+        let optimize = "hotlink optimize --pgo -v -p app --hotlink-report=report.json";
+        notes.push(text(&cargo(&project, optimize).finish()?.stderr));
+        project.expect_rewritten("target/release/app")?;
+    }
+    assert_mentions(&notes[0], &["-Cprofile-use=", "once more"]);
+    assert!(!notes[1].contains("once more") && !notes[1].contains("Compiling"), "{}", notes[1]);
+    assert!(
+        support::read_report(&project.path("report.json"))?["profile"]["exact_percent"].as_f64() > Some(99.0)
+    );
+    Ok(())
 }

@@ -1,123 +1,223 @@
-//! `cargo hotlink`: the three steps for a Cargo project.
+//! `cargo hotlink`: instrumenting, training and optimizing for a Cargo project.
 //!
-//! rustc deletes its objects after a link, so a second link would mean compiling the crate again,
-//! with all of its LTO. Instead Cargo builds each program once, with the user's own linker and with
-//! relocations kept, and every step rewrites that image into the place where Cargo puts the program.
+//! Cargo builds each program once, with the user's own options and linker, and we keep an image of it with
+//! relocations. Every step then rewrites that image into the place where Cargo has put the program.
 
-mod rustc_wrapper;
+mod arguments;
+mod images;
+mod pgo;
+mod program;
+mod training;
 mod workspace;
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 
-use self::workspace::{Selection, Target, Workspace};
+use self::arguments::CargoArguments;
+use self::pgo::Pgo;
+use self::program::{Kind, status, test_counts};
+use self::training::Training;
+use self::workspace::Workspace;
+use super::library::{self, Scope};
+use super::link::Request;
 use super::messages::note;
-use super::{files, rewrite};
-use crate::capi::arguments;
-use crate::{Error, Options};
+use crate::{BlockOrder, Options};
 
-/// Make a Cargo project's programs faster: instrument, run, optimize
+/// Make a Cargo project's programs faster: train them, then optimize
 #[derive(Parser)]
-#[command(name = "cargo-hotlink", bin_name = "cargo hotlink", version)]
-#[command(after_help = "Every step also takes hotlink's link options, such as --hotlink-report=FILE.")]
+#[command(name = "cargo-hotlink", bin_name = "cargo hotlink", version, arg_required_else_help = true)]
+#[command(
+    override_usage = "cargo hotlink <STEP> [--pgo] [CARGO OPTIONS] [--hotlink-NAME=VALUE]... [-- ARGS]"
+)]
+#[command(
+    after_help = "All options of `cargo build`, `run`, `test` or `bench` are passed on; the default profile is \
+    release. hotlink's link options, such as --hotlink-report=FILE, apply to each program."
+)]
+struct Cli {
+    step: Step,
+    /// Put rustc's profile-guided optimization beneath hotlink's; give it to every step
+    #[arg(long)]
+    pgo: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Step {
     /// Build programs that count their branches into target/hotlink
-    Instrument(Selection),
-    /// Instrument a program and run it, through Cargo's runner if there is one
-    Run {
-        #[command(flatten)]
-        selection: Selection,
-        /// Arguments for the program
-        #[arg(last = true)]
-        arguments: Vec<OsString>,
-    },
-    /// Build programs that are laid out for the runs so far
-    Optimize(Selection),
+    Instrument,
+    /// Train by running a program with ARGS
+    Run,
+    /// Train by running the tests
+    Test,
+    /// Train by running the benchmarks
+    Bench,
+    /// Build programs that are laid out for the training so far
+    Optimize,
 }
 
 pub fn run(mut words: Vec<OsString>) -> Result<ExitCode> {
     if words.first().is_some_and(|word| word == "hotlink") {
         words.remove(0);
-    } else if let Some(rustc) = rustc_wrapper::command(&words) {
-        return exec(rustc);
+    } else if let Some(ended) = images::as_linker(&words) {
+        return ended;
+    } else if let Some(command) = training::as_runner(&words).or_else(|| images::as_wrapper(&words)) {
+        return exec(command?);
     }
-    let end = words.iter().position(|word| word == "--").unwrap_or(words.len());
-    let is_ours = |word: &mut OsString| word.as_encoded_bytes().starts_with(arguments::PREFIX.as_bytes());
-    let ours: Vec<_> = words.extract_if(..end, is_ours).collect();
-    let options = arguments::parse(ours.iter().map(OsString::as_os_str))?;
 
-    match Step::parse_from(["cargo-hotlink".into()].into_iter().chain(words)) {
-        Step::Instrument(selection) => {
-            let workspace = Workspace::load(selection)?;
-            instrument(&workspace, &workspace.targets()?, options)?;
+    let for_program = words.split_off(words.iter().position(|word| word == "--").unwrap_or(words.len()));
+    let mut request = Request::parse(words, None)?;
+    let mut is_first = true;
+    let is_ours = |word: &mut OsString| {
+        std::mem::take(&mut is_first) || ["--pgo", "-h", "--help"].iter().any(|ours| word == ours)
+    };
+    let ours: Vec<_> = request.plain.extract_if(.., is_ours).collect();
+    let Cli { step, pgo } = Cli::parse_from(["cargo-hotlink".into()].into_iter().chain(ours));
+    let options = crate::capi::arguments::parse(request.options.iter().map(OsString::as_os_str))?;
+    let runs = !matches!(step, Step::Instrument | Step::Optimize);
+    ensure!(runs || for_program.is_empty(), "this step runs nothing, so it takes no arguments after --");
+
+    let mut workspace = Workspace::load(CargoArguments(std::mem::take(&mut request.plain)))?;
+    let pgo = pgo.then(|| Pgo::new(&workspace)).transpose()?;
+    if let Some(pgo) = &pgo {
+        if step == Step::Optimize {
+            pgo.merge(&workspace)?;
         }
-        Step::Run { selection, arguments } => {
-            let workspace = Workspace::load(selection)?;
-            let program = instrument(&workspace, &[workspace.program_to_run()?], options)?.remove(0);
-            let mut command = workspace.runner(&program)?;
-            command.args(arguments);
-            return exec(command);
-        }
-        Step::Optimize(selection) => optimize(&Workspace::load(selection)?, options)?,
+        workspace.rustflags = Some(pgo.rustflags(&workspace)?);
+    }
+    let steps = Steps { workspace, request, pgo };
+    match step {
+        Step::Instrument => steps.instrument()?,
+        Step::Run => return exec(steps.train("run", &for_program)?),
+        Step::Test => return exec(steps.train("test", &for_program)?),
+        Step::Bench => return exec(steps.train("bench", &for_program)?),
+        Step::Optimize => steps.optimize(options)?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn instrument(workspace: &Workspace, targets: &[Target], mut options: Options) -> Result<Vec<PathBuf>> {
-    options.instrument.get_or_insert_with(|| workspace.profile_folder());
-    let instrument = |target| {
-        let file = workspace.build_for_rewrite(target)?;
-        if let Some(reason) = rewrite_in_place(&file, &options)? {
-            bail!("{}: {reason}", file.display());
-        }
-        status("Instrumented", &file);
-        Ok(file)
-    };
-    targets.iter().map(instrument).collect()
+struct Steps {
+    workspace: Workspace,
+    request: Request,
+    pgo: Option<Pgo>,
 }
 
-fn optimize(workspace: &Workspace, mut options: Options) -> Result<()> {
-    const ADVICE: &str = "train with `cargo hotlink run -- ARGS` first";
-    if options.profile.is_empty() && options.shuffle.is_none() {
-        let folder = workspace.profile_folder();
-        ensure!(folder.exists(), "there is no profile in {}; {ADVICE}", folder.display());
-        options.profile.push(folder);
+impl Steps {
+    fn instrument(&self) -> Result<()> {
+        let programs = self.workspace.build("build", None)?;
+        let training = self.training(programs.len())?;
+        programs.into_iter().try_for_each(|(program, image)| training.instrument(&program, image))
     }
-    let mut optimized = 0;
-    for target in workspace.targets()? {
-        let file = workspace.build_for_rewrite(&target)?;
-        if let Some(reason) = rewrite_in_place(&file, &options)? {
-            note(&format!("{} is built as usual: {reason}", file.display()));
-            workspace.build_plainly(&target)?;
+
+    /// Builds, and returns the `cargo VERB` that runs the training.
+    fn train(&self, verb: &str, for_program: &[OsString]) -> Result<Command> {
+        let workspace = &self.workspace;
+        workspace.arguments.refuse_setting("runner")?;
+        let programs = match verb {
+            "run" => workspace.build("build", workspace.choice_to_run().as_deref())?,
+            _ => workspace.build(verb, Some("--no-run"))?,
+        };
+        let runner = workspace.config.runner(&workspace.triple)?;
+        let runner = runner.into_iter().flat_map(|runner| [vec![runner.path.into()], runner.args]).flatten();
+
+        let mut cargo = workspace.command(verb)?;
+        cargo.args(&workspace.arguments.0).args(for_program);
+        let (training, images) = (self.training(programs.len())?, workspace.images.clone());
+        let programs = programs.into_iter().map(|(program, _)| program).collect();
+        training.install(&mut cargo, &workspace.triple, runner.collect(), images, programs)?;
+        Ok(cargo)
+    }
+
+    fn optimize(&self, mut options: Options) -> Result<()> {
+        let pgo_flag = if self.pgo.is_some() { " --pgo" } else { "" };
+        let advice = format!("train with `cargo hotlink run{pgo_flag} -- ARGS` first");
+        let mut counts =
+            Some(self.counts()).filter(|_| options.profile.is_empty() && options.shuffle.is_none());
+        let lacks_counts = counts.as_ref().is_some_and(|counts| !counts.exists());
+        if let Some(pgo) = self.pgo.as_ref().filter(|_| lacks_counts) {
+            // Those counts are of other code. They tell which functions are hot, but PGO knows more about blocks.
+            counts = Some(pgo.first_round.clone());
+            (options.reorder_blocks, options.split_functions) = (BlockOrder::None, false);
         } else {
-            status("Optimized", &file);
-            optimized += 1;
+            ensure!(!lacks_counts, "there is no profile in {}; {advice}", self.counts().display());
+        }
+
+        let mut programs = self.workspace.build("build", None)?;
+        programs.retain(|(program, _)| program.kind != Kind::Test);
+        let (scope, mut optimized) = (scope(programs.len()), Vec::new());
+        for (program, image) in programs {
+            let mut options = options.clone();
+            if let Some(counts) = &counts {
+                self.choose_profiles(&mut options, counts, &program.package);
+            }
+            let Err(error) = program.rewrite(image, options, scope) else {
+                self.status("Optimized", program.file.display());
+                optimized.push(program.file);
+                continue;
+            };
+            let Some(reason) = library::declined(&error) else { return Err(error) };
+            note(&format!("{} is built as usual: {reason}", program.file.display()));
+        }
+        if let Some(pattern) = self.request.unmet_expectation(&optimized) {
+            bail!("--hotlink-expect={}: no such program was optimized; {advice}", pattern.display());
+        }
+        ensure!(!optimized.is_empty(), "nothing was optimized; {advice}");
+        if lacks_counts {
+            note(
+                "only functions are ordered so far; to lay out their blocks too, train and optimize once more with --pgo",
+            );
+        }
+        Ok(())
+    }
+
+    /// A program's own counts, and those of the tests of every package whose code it holds.
+    fn choose_profiles(&self, options: &mut Options, counts: &Path, package: &str) {
+        let packages = self.workspace.with_dependencies(package);
+        let folders = packages.iter().filter_map(|package| test_counts(counts, package).read_dir().ok());
+        options.profile = folders.flatten().flatten().map(|entry| entry.path()).collect();
+        options.profile.sort();
+        options.if_profiled |= options.profile.is_empty();
+        options.profile.push(counts.into());
+    }
+
+    /// The folder that training counts into at present.
+    fn counts(&self) -> PathBuf {
+        match &self.pgo {
+            Some(pgo) if pgo.is_first_round() => pgo.first_round.clone(),
+            Some(pgo) => pgo.second_round.clone(),
+            None => self.workspace.profile_folder(),
         }
     }
-    ensure!(optimized > 0, "nothing was optimized; {ADVICE}");
-    Ok(())
-}
 
-/// Returns the reason if the library declines. `file` is a hard link to Cargo's own copy, which stays as it is.
-fn rewrite_in_place(file: &Path, options: &Options) -> Result<Option<String>> {
-    let mut options = options.clone();
-    options.host = rustc_wrapper::host_options(&files::map(file)?)?;
-    let Err(error) = rewrite::rewrite_file(file, file, &options) else { return Ok(None) };
-    match error.downcast_ref() {
-        Some(Error::Declined(reason)) => Ok(Some(reason.clone())),
-        _ => Err(error),
+    fn training(&self, program_count: usize) -> Result<Training> {
+        match &self.pgo {
+            Some(pgo) if pgo.is_first_round() => self.status("Training", "rustc's PGO (round 1 of 2)"),
+            Some(_) => self.status("Training", "the layout of the code that PGO made (round 2 of 2)"),
+            None => {}
+        }
+        Ok(Training {
+            options: self.request.options.clone(),
+            folder: std::env::current_dir()?,
+            counts: self.counts(),
+            scope: scope(program_count),
+            is_quiet: self.workspace.arguments.is_quiet(),
+        })
+    }
+
+    fn status(&self, verb: &str, subject: impl std::fmt::Display) {
+        if !self.workspace.arguments.is_quiet() {
+            status(verb, subject);
+        }
     }
 }
 
-fn status(verb: &str, file: &Path) {
-    eprintln!("{verb:>12} {}", file.display());
+fn scope(program_count: usize) -> Scope {
+    if program_count > 1 { Scope::WholeBuild } else { Scope::OneOutput }
 }
 
 fn exec(mut command: Command) -> Result<ExitCode> {
-    Err(command.exec()).with_context(|| format!("cannot run {}", OsStr::display(command.get_program())))
+    Err(command.exec()).with_context(|| format!("cannot run {}", command.get_program().display()))
 }

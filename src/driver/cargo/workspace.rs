@@ -1,74 +1,28 @@
-//! Asking Cargo what there is to build, and having it built.
+//! Asking Cargo about the project, and having it built.
 
-use std::env;
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use cargo_config2::Config;
 use serde::Deserialize;
 
-use super::rustc_wrapper;
+use super::arguments::CargoArguments;
+use super::images::{Image, Images};
+use super::program::{Kind, Program};
 use crate::driver::messages::ChildFailed;
-
-/// These mean what they mean to `cargo build`.
-#[derive(clap::Args)]
-pub struct Selection {
-    /// Package to build; repeatable
-    #[arg(short, long, value_name = "NAME")]
-    package: Vec<String>,
-    /// Build every package in the workspace
-    #[arg(long)]
-    workspace: bool,
-    /// Build only this binary; repeatable
-    #[arg(long, value_name = "NAME")]
-    bin: Vec<String>,
-    /// Build only this example; repeatable
-    #[arg(long, value_name = "NAME")]
-    example: Vec<String>,
-    /// Build only the cdylib
-    #[arg(long)]
-    lib: bool,
-    /// Build for this target
-    #[arg(long, value_name = "TRIPLE")]
-    target: Option<String>,
-    /// Build with this Cargo profile
-    #[arg(long, value_name = "NAME", default_value = "release")]
-    profile: String,
-    /// The default
-    #[arg(short, long, conflicts_with = "profile")]
-    release: bool,
-    /// Features to turn on
-    #[arg(short = 'F', long)]
-    features: Vec<String>,
-    /// Turn on every feature
-    #[arg(long)]
-    all_features: bool,
-    /// Leave the default features off
-    #[arg(long)]
-    no_default_features: bool,
-    /// Path to Cargo.toml
-    #[arg(long, value_name = "PATH")]
-    manifest_path: Option<PathBuf>,
-    /// Folder for everything that is built
-    #[arg(long, value_name = "DIR")]
-    target_dir: Option<PathBuf>,
-    /// Leave Cargo.lock as it is
-    #[arg(long)]
-    locked: bool,
-    /// Use no network
-    #[arg(long)]
-    offline: bool,
-    /// Hide Cargo's messages
-    #[arg(short, long)]
-    quiet: bool,
-}
+use crate::driver::{files, interrupt};
 
 #[derive(Deserialize)]
 struct Metadata {
     packages: Vec<Package>,
     workspace_default_members: Vec<String>,
     target_directory: PathBuf,
+    build_directory: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -76,17 +30,14 @@ struct Package {
     id: String,
     name: String,
     default_run: Option<String>,
-    targets: Vec<Target>,
+    dependencies: Vec<Dependency>,
 }
 
-#[derive(Clone, Deserialize)]
-pub struct Target {
-    #[serde(skip)]
-    package: String,
+#[derive(Deserialize)]
+struct Dependency {
     name: String,
-    kind: Vec<String>,
-    #[serde(default, rename = "required-features")]
-    required_features: Vec<String>,
+    /// None for one that is linked in.
+    kind: Option<String>,
 }
 
 /// One of Cargo's `compiler-artifact` messages.
@@ -94,171 +45,202 @@ pub struct Target {
 struct Artifact {
     package_id: String,
     target: Target,
+    profile: Profile,
     filenames: Vec<PathBuf>,
     executable: Option<PathBuf>,
 }
 
-pub struct Workspace {
-    selection: Selection,
-    metadata: Metadata,
-    config: Config,
-    triple: String,
+#[derive(Deserialize)]
+struct Target {
+    kind: Vec<String>,
+    crate_types: Vec<String>,
 }
 
-impl Target {
-    fn is(&self, kind: &str) -> bool {
-        self.kind.iter().any(|own| own == kind)
-    }
+#[derive(Deserialize)]
+struct Profile {
+    test: bool,
+}
+
+pub struct Workspace {
+    pub arguments: CargoArguments,
+    pub config: Config,
+    pub triple: String,
+    pub images: Images,
+    /// What takes the place of the user's `RUSTFLAGS`, in Cargo's encoding.
+    pub rustflags: Option<String>,
+    metadata: Metadata,
 }
 
 impl Workspace {
-    pub fn load(selection: Selection) -> Result<Self> {
-        let metadata = output_of(cargo("metadata", &selection).args(["--no-deps", "--format-version=1"]))?;
+    pub fn load(arguments: CargoArguments) -> Result<Self> {
+        let mut cargo = cargo("metadata");
+        cargo.args(["--no-deps", "--format-version=1"]).args(arguments.only(&[
+            "--manifest-path",
+            "--config",
+            "-Z",
+        ]));
+        cargo.envs(arguments.values("--target-dir").into_iter().map(|folder| ("CARGO_TARGET_DIR", folder)));
+        let metadata: Metadata = serde_json::from_slice(&output_of(&mut cargo, false)?)?;
         let config = Config::load()?;
-        let triple = match &config.build_target_for_cli(&selection.target)?[..] {
+        let triple = match &config.build_target_for_cli(arguments.targets())?[..] {
             [] => config.host_triple()?.into(),
             [triple] => triple.clone(),
             _ => bail!("Cargo is set to build for several targets; choose one with --target"),
         };
-        Ok(Self { metadata: serde_json::from_slice(&metadata)?, selection, config, triple })
+        let images = Images(metadata.target_directory.join("hotlink/images"));
+        Ok(Self { arguments, config, triple, images, rustflags: None, metadata })
     }
 
     pub fn profile_folder(&self) -> PathBuf {
         self.metadata.target_directory.join("hotlink").join(&self.triple)
     }
 
-    pub fn targets(&self) -> Result<Vec<Target>> {
-        let Selection { bin, example, lib, all_features, features, .. } = &self.selection;
-        let is_named = |target: &Target| {
-            target.is("bin") && bin.contains(&target.name)
-                || target.is("example") && example.contains(&target.name)
-                || target.is("cdylib") && *lib
-        };
-        let is_on = |feature: &String| {
-            features.iter().flat_map(|list| list.split([',', ' '])).any(|on| on == feature)
-        };
-        let is_default = |target: &Target| {
-            (target.is("bin") || target.is("cdylib"))
-                && (*all_features || target.required_features.iter().all(is_on))
-        };
-        let names_some = *lib || !bin.is_empty() || !example.is_empty();
-
-        let mut targets = Vec::new();
-        for package in self.packages()? {
-            let chosen = package
-                .targets
-                .iter()
-                .filter(|target| if names_some { is_named(target) } else { is_default(target) });
-            targets.extend(chosen.map(|target| Target { package: package.id.clone(), ..target.clone() }));
+    /// A package with those members of the workspace that are linked into it.
+    pub fn with_dependencies<'a>(&'a self, package: &'a str) -> BTreeSet<&'a str> {
+        let (mut found, mut waiting) = (BTreeSet::new(), vec![package]);
+        while let Some(name) = waiting.pop() {
+            let member = self.metadata.packages.iter().find(|package| package.name == name);
+            if let Some(member) = member.filter(|_| found.insert(name)) {
+                let linked = member.dependencies.iter().filter(|dependency| dependency.kind.is_none());
+                waiting.extend(linked.map(|dependency| &*dependency.name));
+            }
         }
-        for name in bin.iter().chain(example) {
-            ensure!(
-                targets.iter().any(|target| target.name == *name),
-                "no target is called {name}; is -p missing?"
-            );
+        found
+    }
+
+    /// The option that has `cargo build` make what `cargo run` would, if the user has named no target.
+    pub fn choice_to_run(&self) -> Option<String> {
+        if !self.arguments.only(&["--bin", "--example"]).is_empty() {
+            return None;
+        }
+        let named = [self.arguments.values("-p"), self.arguments.values("--package")].concat();
+        let is_chosen = |package: &&Package| match named[..] {
+            [] => self.metadata.workspace_default_members.contains(&package.id),
+            _ => named.contains(&OsStr::new(&package.name)),
+        };
+        let packages = self.metadata.packages.iter().filter(is_chosen);
+        Some(match packages.filter_map(|package| package.default_run.as_ref()).collect::<Vec<_>>()[..] {
+            [name] => format!("--bin={name}"),
+            _ => "--bins".into(),
+        })
+    }
+
+    /// Has `cargo VERB` build what the arguments and `more` select, and returns the programs with their images.
+    pub fn build(&self, verb: &str, more: Option<&str>) -> Result<Vec<(Program, Image)>> {
+        let mut programs = self.build_once(verb, more)?;
+        let mut is_complete = true;
+        for program in &programs {
+            if self.images.of(&program.file)?.is_none() {
+                // A plain `cargo build` has linked it. Cargo does so again if its own copy is gone.
+                let build_folder = self.metadata.build_directory.as_ref();
+                remove_cargos_copy(&program.file, build_folder.unwrap_or(&self.metadata.target_directory))?;
+                is_complete = false;
+            }
+        }
+        if !is_complete {
+            programs = self.build_once(verb, more)?;
         }
         ensure!(
-            !targets.is_empty(),
+            !programs.is_empty(),
             "there is no binary or cdylib to build; choose one with -p, --bin or --example"
         );
-        // Building a binary links its package's cdylib afresh.
-        targets.sort_by_key(|target| target.is("cdylib"));
-        Ok(targets)
+        let with_image = |program: Program| {
+            let missing =
+                || format!("{} was not linked through hotlink; try `cargo clean`", program.file.display());
+            let image = self.images.of(&program.file)?.with_context(missing)?;
+            Ok((program, image))
+        };
+        programs.into_iter().map(with_image).collect()
     }
 
-    pub fn program_to_run(&self) -> Result<Target> {
-        let mut programs = self.targets()?;
-        programs.retain(|target| !target.is("cdylib"));
-        if programs.len() > 1 {
-            let packages = self.packages()?;
-            programs.retain(|target| {
-                packages.iter().any(|package| package.default_run.as_ref() == Some(&target.name))
-            });
-        }
-        ensure!(programs.len() == 1, "choose one program to run, with --bin or --example");
-        Ok(programs.remove(0))
+    /// `cargo VERB`, for the release profile unless the user has named another.
+    pub fn command(&self, verb: &str) -> Result<Command> {
+        let mut cargo = cargo(verb);
+        cargo.args((verb != "bench" && !self.arguments.names_profile()).then_some("--release"));
+        cargo.envs(self.rustflags.iter().map(|flags| ("CARGO_ENCODED_RUSTFLAGS", flags)));
+        self.images.install(&mut cargo, self.config.build.rustc_wrapper.as_deref())?;
+        Ok(cargo)
     }
 
-    pub fn runner(&self, program: &Path) -> Result<Command> {
-        let Some(runner) = self.config.runner(&self.triple)? else { return Ok(Command::new(program)) };
-        let mut command = Command::from(runner);
-        command.arg(program);
-        Ok(command)
-    }
-
-    /// Returns the file, which holds relocations and is not stripped yet.
-    pub fn build_for_rewrite(&self, target: &Target) -> Result<PathBuf> {
-        let mut cargo = self.build("rustc", target);
-        rustc_wrapper::install(&mut cargo, self.config.build.rustc_wrapper.as_deref())?;
-        let messages = output_of(&mut cargo)?;
-        let is_library = |file: &PathBuf| file.extension().is_some_and(|extension| extension == "so");
-        (messages
-            .split(|&byte| byte == b'\n')
-            .filter_map(|line| serde_json::from_slice::<Artifact>(line).ok()))
-        .rfind(|artifact| artifact.package_id == target.package && artifact.target.kind == target.kind)
-        .and_then(|artifact| artifact.executable.or(artifact.filenames.into_iter().find(is_library)))
-        .with_context(|| format!("Cargo made no ELF program or shared object for {}", target.name))
-    }
-
-    pub fn build_plainly(&self, target: &Target) -> Result<()> {
-        output_of(&mut self.build("build", target)).map(drop)
-    }
-
-    fn packages(&self) -> Result<Vec<&Package>> {
-        let (all, names) = (&self.metadata.packages, &self.selection.package);
-        if names.is_empty() {
-            let is_default =
-                |package: &&Package| self.metadata.workspace_default_members.contains(&package.id);
-            return Ok(all
-                .iter()
-                .filter(|package| self.selection.workspace || is_default(package))
-                .collect());
-        }
-        let find = |name: &String| all.iter().find(|package| package.name == *name);
-        names
-            .iter()
-            .map(|name| find(name).with_context(|| format!("the workspace has no package {name}")))
-            .collect()
-    }
-
-    fn build(&self, verb: &str, target: &Target) -> Command {
-        let selection = &self.selection;
-        let mut cargo = cargo(verb, selection);
-        cargo.args([
-            "--message-format=json-render-diagnostics",
-            "--profile",
-            &selection.profile,
-            "-p",
-            &target.package,
-        ]);
-        cargo.arg(if target.is("cdylib") {
-            "--lib".into()
+    fn build_once(&self, verb: &str, more: Option<&str>) -> Result<Vec<Program>> {
+        let formats = self.arguments.values("--message-format");
+        let wants_json = formats.iter().any(|format| format.as_encoded_bytes().starts_with(b"json"));
+        let mut cargo = self.command(verb)?;
+        cargo.args(more.filter(|more| !self.arguments.0.contains(&OsString::from(more))));
+        if wants_json {
+            cargo.args(&self.arguments.0);
         } else {
-            format!("--{}={}", target.kind[0], target.name)
-        });
-        cargo.args(selection.target.iter().map(|triple| format!("--target={triple}")));
-        cargo.args(selection.features.iter().map(|features| format!("--features={features}")));
-        cargo.args(selection.all_features.then_some("--all-features"));
-        cargo.args(selection.no_default_features.then_some("--no-default-features"));
-        cargo
+            cargo
+                .args(self.arguments.without("--message-format"))
+                .arg("--message-format=json-render-diagnostics");
+            cargo.args(
+                formats.contains(&OsStr::new("short")).then_some("--message-format=json-diagnostic-short"),
+            );
+        }
+        // With --pgo, build scripts and macros count too, and must not pass for training.
+        cargo.env("LLVM_PROFILE_FILE", "/dev/null");
+        let messages = output_of(&mut cargo, wants_json)?;
+        let artifacts =
+            messages.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
+        Ok(artifacts.filter_map(|artifact| self.program_in(artifact)).collect())
+    }
+
+    fn program_in(
+        &self,
+        Artifact { package_id, target, profile, filenames, executable }: Artifact,
+    ) -> Option<Program> {
+        let package = self.metadata.packages.iter().find(|package| package.id == package_id)?.name.clone();
+        let is = |kind: &str| target.kind.iter().any(|own| own == kind);
+        // A cdylib that is only a dependency stays among Cargo's own files.
+        let is_library = |file: &PathBuf| {
+            target.crate_types.iter().any(|kind| kind == "cdylib")
+                && file.extension() == Some(OsStr::new("so"))
+                && !files::folder_of(file).ends_with("deps")
+        };
+        let kind = if profile.test || is("test") || is("bench") {
+            Kind::Test
+        } else if is("example") {
+            Kind::Example
+        } else {
+            Kind::Product
+        };
+        Some(Program { file: executable.or(filenames.into_iter().find(is_library))?, package, kind })
     }
 }
 
-fn cargo(verb: &str, selection: &Selection) -> Command {
+/// Cargo keeps `app` as `deps/app-HASH`, and `libapp.so` as `deps/libapp.so`.
+fn remove_cargos_copy(file: &Path, folder: &Path) -> Result<()> {
+    let (name, contents) = (file.file_name().unwrap_or_default().display().to_string(), files::map(file)?);
+    let stem = name.trim_end_matches(".so").replace('-', "_");
+    let mut folders = vec![folder.to_owned()];
+    while let Some(folder) = folders.pop() {
+        let is_cargos = ["deps", "examples", "out"].iter().any(|own| folder.ends_with(own));
+        for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
+            let (path, own) = (entry.path(), entry.file_name().display().to_string());
+            if entry.file_type()?.is_dir() {
+                folders.extend((own != "incremental" && !own.starts_with('.')).then_some(path));
+            } else if is_cargos
+                && (own == name || own.starts_with(&format!("{stem}-")))
+                && files::map(&path).is_ok_and(|copy| *copy == *contents)
+            {
+                fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn cargo(verb: &str) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo
-        .arg(verb)
-        .args(selection.locked.then_some("--locked"))
-        .args(selection.offline.then_some("--offline"));
-    cargo.args(selection.quiet.then_some("--quiet"));
-    if let Some(path) = &selection.manifest_path {
-        cargo.arg("--manifest-path").arg(path);
-    }
-    cargo.envs(selection.target_dir.iter().map(|folder| ("CARGO_TARGET_DIR", folder)));
+    cargo.arg(verb);
     cargo
 }
 
-fn output_of(cargo: &mut Command) -> Result<Vec<u8>> {
-    let ended = cargo.stderr(Stdio::inherit()).output().context("cannot run cargo")?;
+fn output_of(cargo: &mut Command, is_shown: bool) -> Result<Vec<u8>> {
+    let ended =
+        interrupt::run(cargo.stdin(Stdio::null()).stdout(Stdio::piped())).context("cannot run cargo")?;
+    if is_shown {
+        std::io::stdout().write_all(&ended.stdout)?;
+    }
     if ended.status.success() { Ok(ended.stdout) } else { Err(ChildFailed::from(ended.status).into()) }
 }

@@ -30,11 +30,11 @@ use self::line::LinkLine;
 use self::listings::Listings;
 use self::name::LinkerName;
 pub use self::name::usual_names;
-use self::request::Request;
+pub use self::request::Request;
 use self::scratch::Scratch;
 use super::files::{self, Batch, extent};
 use super::library::{self, Job, Scope};
-use super::messages::{ChildFailed, describe, note, print_error};
+use super::messages::{ChildFailed, note, print_error};
 use crate::capi::arguments;
 use crate::{BuildId, Options};
 
@@ -65,12 +65,7 @@ pub fn run(
     }
     line.complete(flavor);
     let context = format!("cannot link {}", line.output.display());
-    host.and_then(|host| Link { request, line, host }.run(release_memory)).map_err(|error| {
-        let error = error.context(context);
-        let Some(crash) = error.downcast_ref::<Crash>() else { return error };
-        print_error(&describe(&error));
-        ChildFailed::from(crash.status).into()
-    })
+    host.and_then(|host| Link { request, line, host }.run(release_memory)).context(context)
 }
 
 impl Link {
@@ -177,11 +172,13 @@ impl Link {
         if may_be_plain && host.run(&request.plain, Messages::Hidden, None).is_ok() {
             note_plain_link(&line.output, "the linker fails when -q is added");
             Ok(())
-        } else if error.is::<Crash>() {
-            Err(error.context(
-                "hotlink adds -q to the link; if the linker cannot take that, \
-                 use a newer one, or another with -fuse-ld= or --hotlink-linker=",
-            ))
+        } else if let Some(crash) = error.downcast_ref::<Crash>() {
+            print_error(&format!(
+                "cannot link {}: {crash}; hotlink adds -q to the link, so if that is the cause, \
+                 use a newer linker, or another with -fuse-ld= or --hotlink-linker=",
+                line.output.display()
+            ));
+            Err(ChildFailed::from(crash.status).into())
         } else {
             Err(error)
         }

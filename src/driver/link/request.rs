@@ -61,15 +61,13 @@ impl Request {
         has(&self.options[..self.inherited], name)
     }
 
-    /// Whether `expect` names this output, by its last components. A `*` stands for any part of a name.
     pub fn expects(&self, output: &Path) -> bool {
-        let path = std::path::absolute(output).unwrap_or_default();
-        self.expected.iter().any(|pattern| {
-            let pattern = pattern.to_string_lossy();
-            let pattern = regex::escape(pattern.trim_start_matches("./")).replace(r"\*", "[^/]*");
-            let pattern = Regex::new(&format!("(^|/){pattern}$"));
-            pattern.is_ok_and(|pattern| pattern.is_match(path.as_os_str().as_bytes()))
-        })
+        self.expected.iter().any(|pattern| names(pattern, output))
+    }
+
+    /// A pattern of `expect` that names none of `outputs`.
+    pub fn unmet_expectation(&self, outputs: &[PathBuf]) -> Option<&OsString> {
+        self.expected.iter().find(|pattern| !outputs.iter().any(|output| names(pattern, output)))
     }
 
     fn take(&mut self, words: Vec<OsString>) -> Result<()> {
@@ -97,6 +95,13 @@ impl Request {
         }
         Ok(())
     }
+}
+
+/// A pattern names an output by the last components of its path. A `*` stands for any part of a component.
+fn names(pattern: &OsStr, output: &Path) -> bool {
+    let pattern = regex::escape(pattern.to_string_lossy().trim_start_matches("./")).replace(r"\*", "[^/]*");
+    let path = std::path::absolute(output).unwrap_or_default();
+    Regex::new(&format!("(^|/){pattern}$")).is_ok_and(|pattern| pattern.is_match(path.as_os_str().as_bytes()))
 }
 
 /// Where a value was forgotten, the next word is one of the linker's own: an option or an input file.

@@ -65,6 +65,7 @@ pub fn amend(
     // GNU ld leaves out such sections as the symbol table, and so do we.
     let is_added = |section: &&Section| section.index != 0 && !old.contains_key(section.name);
     for section in after.sections.iter().filter(is_added) {
+        amender.text += if format == Format::Gnu { "\n" } else { "" };
         amender.header(section);
         amender.contents(&[], section);
     }
