@@ -1,6 +1,6 @@
 //! Calling the library, and preparing what it returns for the disk. Links and commands share this.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
@@ -46,7 +46,13 @@ impl Job {
         for report in &self.reports {
             let (name, folder) = (report.display(), files::folder_of(report));
             ensure!(!files::is_compiled(report), "the report would overwrite {name}, which is compiled code");
-            ensure!(folder.is_dir(), "cannot write {name}: there is no folder {}", folder.display());
+            // A folder for each output's report is made. A missing folder for a single one is a slip.
+            let is_named = self.options.report.as_ref() == Some(report);
+            ensure!(
+                folder.is_dir() || !is_named,
+                "cannot write {name}: there is no folder {}",
+                folder.display()
+            );
         }
         Ok(())
     }
@@ -69,9 +75,11 @@ impl Job {
                 Ok(output)
             }
             Err(error) => {
+                let mut batch = Batch::default();
                 for report in reports {
-                    files::replace(&report.path, &report.bytes, files::DATA)?;
+                    batch.add_with_folder(&report.path, &report.bytes)?;
                 }
+                batch.commit()?;
                 Err(error.into())
             }
         }
@@ -105,12 +113,12 @@ pub fn commit(path: &Path, output: &Output, mut batch: Batch) -> Result<()> {
 /// A `%` in the report's name stands for the output, and a folder means `%.json` in it. With neither, each link
 /// of a whole build would replace the last one's report, so it also writes a copy that is named after its output.
 fn report_paths(report: &Path, output: &Path, scope: Scope) -> Vec<PathBuf> {
-    if report.is_dir() {
+    if report.is_dir() || report.as_os_str().as_bytes().ends_with(b"/") {
         return report_paths(&report.join("%.json"), output, scope);
     }
     let name = report.file_name().unwrap_or_default().as_bytes();
     let label = label(output, files::folder_of(report)).unwrap_or_default();
-    let named = |parts: &[&[u8]]| report.with_file_name(std::ffi::OsString::from_vec(parts.concat()));
+    let named = |parts: &[&[u8]]| report.with_file_name(OsString::from_vec(parts.concat()));
     match memchr::memchr(b'%', name) {
         Some(at) => vec![named(&[&name[..at], &label, &name[at + 1..]])],
         None if scope == Scope::WholeBuild && !files::is_special(report) => {
@@ -125,7 +133,11 @@ fn report_paths(report: &Path, output: &Path, scope: Scope) -> Vec<PathBuf> {
 /// get different reports.
 fn label(output: &Path, folder: &Path) -> Result<Vec<u8>> {
     const LONGEST: usize = 200;
-    let (home, folder) = (files::folder_of(output).canonicalize()?, folder.canonicalize()?);
+    let home = files::folder_of(output).canonicalize()?;
+    let folder = std::path::absolute(folder)?
+        .ancestors()
+        .find_map(|made| made.canonicalize().ok())
+        .unwrap_or_default();
     let shared = home.components().zip(folder.components()).take_while(|(one, other)| one == other).count();
     let name = output.file_name().context("the output has no name")?;
     let parts = home.components().skip(shared).map(Component::as_os_str).chain([name]);

@@ -29,11 +29,7 @@ pub struct Arguments {
     options: Options,
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
-    rewrite_file(&arguments.file, &arguments.output, &arguments.options)
-}
-
-pub fn rewrite_file(input: &Path, output: &Path, options: &Options) -> Result<()> {
+pub fn run(Arguments { file: input, output, options }: &Arguments) -> Result<()> {
     let options = with_files(options, input, output);
     check(input, &[], &options)?;
     save(input, output, &in_memory(input, &files::map(input)?, &options)?)
@@ -67,12 +63,6 @@ pub fn save(input: &Path, output: &Path, rewritten: &Output) -> Result<()> {
     let mut batch = Batch::default();
     batch.add_version_of(input, output, &rewritten.image)?;
     library::commit(output, rewritten, batch)
-}
-
-pub fn write(path: &Path, rewritten: &Output) -> Result<()> {
-    let mut batch = Batch::default();
-    batch.add(path, &rewritten.image, files::EXECUTABLE)?;
-    library::commit(path, rewritten, batch)
 }
 
 /// Rewrites `image`, which was read from `input`. Nothing is written yet.

@@ -82,6 +82,7 @@ fn each_output_gets_its_own_report() -> Result<()> {
     for (report, expected) in [
         ("all.json", ["all.a-app.json", "all.b-app.json"]),
         ("of-%.json", ["of-a-app.json", "of-b-app.json"]),
+        ("new/", ["new/a-app.json", "new/b-app.json"]),
         ("reports", ["reports/a-app.json", "reports/b-app.json"]),
     ] {
         for (output, skip) in [("a/app", "^steps$"), ("b/app", "^(steps|main)$")] {

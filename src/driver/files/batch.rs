@@ -63,7 +63,8 @@ impl Batch {
         if folder.exists() {
             return self.add(path, contents, DATA);
         }
-        let staged = write_in(folder_of(folder), DATA, |mut file| file.write_all(contents));
+        let nearest = folder.ancestors().find(|made| made.exists()).unwrap_or(Path::new("."));
+        let staged = write_in(nearest, DATA, |mut file| file.write_all(contents));
         self.0.push((staged.with_context(|| cannot_write(path))?, path.into()));
         Ok(())
     }

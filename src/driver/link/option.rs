@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
 
 use super::name::Flavor;
 
@@ -45,7 +46,7 @@ pub fn arguments(mut words: &[OsString], flavor: Flavor) -> impl Iterator<Item =
 }
 
 fn in_full(name: &str) -> Option<&'static str> {
-    static NAMES: std::sync::LazyLock<Vec<(usize, String)>> = std::sync::LazyLock::new(|| {
+    static NAMES: LazyLock<Vec<(usize, String)>> = LazyLock::new(|| {
         let parse = |entry: &str| (entry.find('|').unwrap_or(entry.len()), entry.replace('|', ""));
         ABBREVIATIONS.split_whitespace().map(parse).collect()
     });
