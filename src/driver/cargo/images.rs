@@ -13,7 +13,7 @@ use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::driver::files;
 use crate::driver::interrupt::{self, Temporary};
@@ -38,6 +38,8 @@ pub struct Images(pub PathBuf);
 
 pub struct Image {
     pub path: PathBuf,
+    /// Tells this build of the program from others.
+    pub build: String,
     pub host: HostOptions,
 }
 
@@ -67,6 +69,7 @@ impl Images {
             let (strip_all, strip_debug) = (strip == STRIP_ALL, strip == STRIP_DEBUG);
             Image {
                 path,
+                build: name.clone(),
                 host: HostOptions { strip_all, strip_debug, build_id: Some(BUILD_ID), ..Default::default() },
             }
         }))
@@ -173,5 +176,5 @@ fn strip_level(word: &OsStr) -> Option<&'static str> {
 }
 
 fn digest(bytes: &[u8]) -> String {
-    format!("{:032x}", xxh3_128(bytes))
+    format!("{:016x}", xxh3_64(bytes))
 }

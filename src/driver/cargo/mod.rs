@@ -4,6 +4,7 @@
 //! relocations. Every step then rewrites that image into the place where Cargo has put the program.
 
 mod arguments;
+mod counts;
 mod images;
 mod pgo;
 mod program;
@@ -12,15 +13,16 @@ mod workspace;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 
 use self::arguments::CargoArguments;
+use self::counts::Counts;
 use self::pgo::Pgo;
-use self::program::{Kind, status, test_counts};
+use self::program::{Kind, status};
 use self::training::Training;
 use self::workspace::Workspace;
 use super::library::{self, Scope};
@@ -151,7 +153,14 @@ impl Steps {
         for (program, image) in programs {
             let mut options = options.clone();
             if let Some(counts) = &counts {
-                self.choose_profiles(&mut options, counts, &program.package);
+                let packages = self.workspace.with_dependencies(&program.package).into_iter();
+                options.profile = Counts(counts.clone()).find(&program, &image, packages);
+                if options.profile.is_empty() {
+                    note(&format!("{} is built as usual: it has not been trained", program.file.display()));
+                    continue;
+                }
+            } else {
+                options.if_profiled |= scope == Scope::WholeBuild;
             }
             let Err(error) = program.rewrite(image, options, scope) else {
                 self.status("Optimized", program.file.display());
@@ -173,16 +182,6 @@ impl Steps {
         Ok(())
     }
 
-    /// A program's own counts, and those of the tests of every package whose code it holds.
-    fn choose_profiles(&self, options: &mut Options, counts: &Path, package: &str) {
-        let packages = self.workspace.with_dependencies(package);
-        let folders = packages.iter().filter_map(|package| test_counts(counts, package).read_dir().ok());
-        options.profile = folders.flatten().flatten().map(|entry| entry.path()).collect();
-        options.profile.sort();
-        options.if_profiled |= options.profile.is_empty();
-        options.profile.push(counts.into());
-    }
-
     /// The folder that training counts into at present.
     fn counts(&self) -> PathBuf {
         match &self.pgo {
@@ -201,7 +200,7 @@ impl Steps {
         Ok(Training {
             options: self.request.options.clone(),
             folder: std::env::current_dir()?,
-            counts: self.counts(),
+            counts: Counts(self.counts()),
             scope: scope(program_count),
             is_quiet: self.workspace.arguments.is_quiet(),
         })

@@ -1,6 +1,6 @@
 //! A file that Cargo has linked, and putting a rewritten one in its place.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -44,12 +44,6 @@ impl Program {
         let rewritten = rewrite::run_job(&self.file, &files::map(&image.path)?, &job)?;
         rewrite::save(&self.file, &destination, &rewritten)
     }
-}
-
-/// Counts of programs lie in the folder itself. Those of tests lie apart, by package, because they are meant
-/// for other programs than the ones that made them.
-pub fn test_counts(counts: &Path, package: &str) -> PathBuf {
-    counts.join("tests").join(package)
 }
 
 /// A line in the style of Cargo's own.

@@ -11,8 +11,9 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use super::counts::Counts;
 use super::images::{Image, Images};
-use super::program::{Kind, Program, status, test_counts};
+use super::program::{Kind, Program, status};
 use crate::capi::arguments;
 use crate::driver::files;
 use crate::driver::library::{self, Scope};
@@ -29,7 +30,7 @@ pub struct Training {
     /// The user's `--hotlink-` options, and the folder that their paths start from.
     pub options: Vec<OsString>,
     pub folder: PathBuf,
-    pub counts: PathBuf,
+    pub counts: Counts,
     pub scope: Scope,
     pub is_quiet: bool,
 }
@@ -48,9 +49,8 @@ struct Handover {
 impl Training {
     pub fn instrument(&self, program: &Program, image: Image) -> Result<()> {
         let mut options = arguments::parse(self.options.iter().map(OsString::as_os_str))?;
-        let counts = options.instrument.map_or(self.counts.clone(), |counts| self.folder.join(counts));
-        let is_test = program.kind == Kind::Test;
-        options.instrument = Some(if is_test { test_counts(&counts, &program.package) } else { counts });
+        let counts = options.instrument.take().map(|counts| Counts(self.folder.join(counts)));
+        counts.as_ref().unwrap_or(&self.counts).direct(&mut options, &self.options, program, &image);
         options.report = options.report.map(|report| self.folder.join(report));
         program.rewrite(image, options, self.scope)?;
         if !self.is_quiet {
