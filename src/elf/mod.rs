@@ -18,7 +18,7 @@ use object::read::elf::{FileHeader, SectionHeader};
 pub use loads::Loads;
 pub use plan::{Access, CANNOT_FOLLOW, HUGE_PAGE, Plan};
 pub use relocation::Relocation;
-pub use room::{ROOM_SYMBOL, Room};
+pub use room::{ROOM_MARK_SIZE, ROOM_SYMBOL, Room};
 pub use symbol::{Symbol, SymbolTable};
 
 use crate::{Error, Result};

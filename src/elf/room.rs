@@ -10,6 +10,9 @@ use super::{Image, Section, Segment, Symbol, SymbolTable};
 /// Its value and size are the room's.
 pub const ROOM_SYMBOL: &str = "__hotlink_room";
 
+/// The used part of the room ends with this many bytes that hold no code.
+pub const ROOM_MARK_SIZE: u64 = 4;
+
 /// No jump could span more.
 const LARGEST_ROOM: u64 = 1 << 31;
 
@@ -43,7 +46,7 @@ impl Room {
         let is_last = section.address <= range.start && range.end == section.range().end;
         let holds = |load: &Segment| load.address <= range.start && range.end <= load.memory_range().end;
         let is_loaded = segments.iter().any(|load| load.is_load() && load.has(elf::PF_X) && holds(load));
-        (is_last && is_loaded && symbol.size <= LARGEST_ROOM).then(|| {
+        (is_last && is_loaded && (ROOM_MARK_SIZE..=LARGEST_ROOM).contains(&symbol.size)).then(|| {
             section.size -= symbol.size;
             section.bytes = &section.bytes[..section.bytes.len().min(section.size as usize)];
             Room { range, section: section.index, symbol: symbol.index, is_measured: false }

@@ -29,6 +29,9 @@ use unwind::UnwindTables;
 /// Unwind tables, and x86-64 code, hold signed 32-bit distances.
 const LARGEST_SPAN: u64 = 1 << 31;
 
+/// The symbol at which the linker's code ends and the code in the room begins.
+const ROOM_START: &str = "__hotlink_code";
+
 pub struct Emitted {
     pub image: Vec<u8>,
     pub symbols: SymbolEdits,
@@ -55,12 +58,14 @@ pub fn emit(
         || Writer::new(program.image, plan, &options.host, new_code),
         || rayon::join(|| UnwindTables::new(program, layout), || symbols::edits(program, layout)),
     );
+    symbols.added.extend(has_room.then(|| label(ROOM_START.as_bytes(), layout.range.start)));
     // The code names data that follows it, so it is filled in last.
     if !has_room {
         writer.append_zeros(Access::Execute, CODE_SECTION, 64, size(&layout.range));
     } else if !layout.overflow.is_empty() {
         writer.append_zeros(Access::Execute, OVERFLOW_SECTION, 64, size(&layout.overflow));
-        symbols.added.extend(code_mark(program, layout.overflow.start));
+        let code_mark = program.arch.facts().mapping_symbols.map(|[code, _]| code);
+        symbols.added.extend(code_mark.map(|mark| label(mark, layout.overflow.start)));
     }
     let tables = code::write_jump_tables(layout, &mut writer);
     unwind_tables.write(program.frames, &mut writer);
@@ -83,15 +88,8 @@ pub fn emit(
     Ok(Emitted { image: writer.finish(&symbols), symbols })
 }
 
-/// Tells disassemblers that a section starts with code, if the ABI has a symbol for that.
-fn code_mark(program: &Program, address: u64) -> Option<NewSymbol> {
-    let [mark, _] = program.arch.facts().mapping_symbols?;
-    Some(NewSymbol {
-        name: mark.into(),
-        kind: object::elf::STT_NOTYPE,
-        range: address..address,
-        parent: u32::MAX,
-    })
+fn label(name: &[u8], address: u64) -> NewSymbol {
+    NewSymbol { name: name.into(), kind: object::elf::STT_NOTYPE, range: address..address, parent: u32::MAX }
 }
 
 /// The new address of everything that moved code names in a section that moves.

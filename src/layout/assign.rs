@@ -18,7 +18,7 @@ use super::relax::{self, ItemId, Outcome, Watch};
 use super::thunks::Thunks;
 use super::{Addresses, Body, Content, Fate, Part, Target, home, startup};
 use crate::base::Reason;
-use crate::elf::{HUGE_PAGE, Plan};
+use crate::elf::{HUGE_PAGE, Plan, ROOM_MARK_SIZE};
 use crate::program::{FunctionId, Program};
 use crate::runtime::Startup;
 use crate::{Error, Options, Result};
@@ -88,15 +88,14 @@ impl Layout {
 
 /// The extents of the two sections of new code. The first is never empty, because it marks the file as rewritten.
 fn new_code(program: &Program, plan: &Plan, ends: Ends) -> (Range<u64>, Range<u64>) {
-    const LEAST_SIZE: u64 = 4;
     let segment = plan.code_address;
     match &program.image.room {
         Some(room) => {
-            let least = (room.range.start + LEAST_SIZE).min(room.range.end);
-            let end = if room.is_measured { room.range.end } else { ends.room.unwrap_or(least) };
+            let used = ends.room.unwrap_or(room.range.start) + ROOM_MARK_SIZE;
+            let end = if room.is_measured { room.range.end } else { used.min(room.range.end) };
             (room.range.start..end, segment..ends.segment.unwrap_or(segment))
         }
-        None => (segment..ends.segment.unwrap_or(segment + LEAST_SIZE), 0..0),
+        None => (segment..ends.segment.unwrap_or(segment + ROOM_MARK_SIZE), 0..0),
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Body;
 use crate::Options;
-use crate::elf::{HUGE_PAGE, Plan};
+use crate::elf::{HUGE_PAGE, Plan, ROOM_MARK_SIZE};
 use crate::program::Program;
 
 /// With `-fsanitize=function`, callers read the bytes before a function, so the first one in a segment needs some.
@@ -43,7 +43,10 @@ impl Ground {
         let ample_size =
             size + size / 4 + bodies.iter().map(|body| body.most_padding.min(LEAD_IN)).sum::<u64>();
         let segment = plan.code_address + LEAD_IN;
-        let room = image.room.as_ref().map_or(0..0, |room| room.range.start + LEAD_IN..room.range.end);
+        let room = image
+            .room
+            .as_ref()
+            .map_or(0..0, |room| room.range.start + LEAD_IN..room.range.end - ROOM_MARK_SIZE);
         let code = || image.loaded_sections().filter(|section| section.is_code());
         let text_start = code().next().map_or(segment, |section| section.address);
 

@@ -31,9 +31,10 @@ fn has_reclaimed(project: &Project) -> Result<bool> {
 fn added_code(project: &Project) -> Result<u64> {
     let bytes = project.read("app")?;
     let file = object::File::parse(&*bytes)?;
-    let is_new =
-        |section: &object::Section| section.name().is_ok_and(|name| name.starts_with(".text.hotlink"));
-    Ok(file.sections().filter(is_new).map(|section| section.size()).sum())
+    let section = file.section_by_name(".text.hotlink").context("not rewritten")?;
+    let start = file.symbol_by_name("__hotlink_code").map_or(section.address(), |symbol| symbol.address());
+    Ok(section.address() + section.size() - start
+        + file.section_by_name(".text.hotlink.more").map_or(0, |more| more.size()))
 }
 
 /// One C file without a section for each function. Every other function runs, and a few of those do nearly all the work.

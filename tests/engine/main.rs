@@ -56,8 +56,15 @@ impl Workshop {
 
     /// The address, length and text of each instruction in a section.
     fn disassemble(&self, name: &str, section: &str) -> Result<Vec<(u64, usize, String)>> {
-        let listing =
-            command("llvm-objdump-22").args(["-d", "-j", section]).arg(self.path(name)).succeed()?;
+        // The room has usually become the end of `.text`, but it counts as the section of new code here.
+        let symbols = command("llvm-nm-22").arg(self.path(name)).succeed()?;
+        let room = symbols.lines().find_map(|line| line.strip_suffix(" t __hotlink_code"));
+        let choice = match (section, room) {
+            (".text.hotlink", Some(start)) => format!("--start-address=0x{start}"),
+            (".text", Some(start)) => format!("--stop-address=0x{start}"),
+            _ => format!("--section={section}"),
+        };
+        let listing = command("llvm-objdump-22").args(["-d", &choice]).arg(self.path(name)).succeed()?;
         let parse = |line: &str| {
             let (address, rest) = line.split_once(": ")?;
             let (bytes, text) = rest.split_once('\t')?;

@@ -136,13 +136,18 @@ fn what_does_not_fit_the_room_gets_a_second_segment() -> Result<()> {
         let shop = Workshop::new("overflow", arch, "clang")?;
         let source = r#"
             __attribute__((noinline)) int small(int x) { return x + 1; }
-            int large(int x) { __asm__(".rept 300000; nop; .endr"); return small(x) + 1; }
+            int large(int x) { __asm__ volatile(".rept 40000; FILLER; .endr" :::); return small(x) + 1; }
             int main(int n, char **v) { return large(n) + small(n) != 5; }"#;
-        fs::write(shop.path("main.c"), source)?;
+        let filler = match arch {
+            "x86_64" => "movabs $1, %%r11",
+            "aarch64" => "movk x9, #1",
+            _ => "xori t3, t3, 1",
+        };
+        fs::write(shop.path("main.c"), source.replace("FILLER", filler))?;
         // This format does not tell how large a function is.
         let calls = ["main", "large", "small"].map(|name| format!("0 [unknown] 0 1 {name} 0 0 1\n"));
         fs::write(shop.path("app.fdata"), calls.concat())?;
-        let keep_apart = ["--keep-nops", "--inline-small-functions=false", "--use-old-text=false"];
+        let keep_apart = ["--inline-small-functions=false", "--use-old-text=false"];
         shop.link("main.c", "app", &[&["-w", "--profile=app.fdata", "--verify"], &keep_apart[..]].concat())?;
         assert_eq!(code_segments(&shop, "app")?, 2, "{arch}");
         shop.tool(&format!("{arch}-linux-gnu-strip app"))?;
@@ -252,6 +257,24 @@ fn valgrind_names_the_code_of_a_file_of_one_page() -> Result<()> {
     let app = shop.link("small.c", "app", &["-O0", "--shuffle=1"])?;
     let complaint = text(&command("valgrind").arg("-q").arg(app).finish()?.stderr);
     assert!(complaint.lines().nth(1).is_some_and(|line| line.contains(": main (")), "{complaint}");
+    Ok(())
+}
+
+#[test]
+fn new_code_is_part_of_the_text_section() -> Result<()> {
+    let shop = Workshop::new("text-section", "x86_64", "gcc")?;
+    fs::write(shop.path("main.c"), "int main(void) {}")?;
+    for host in Host::ALL {
+        let mut cc = compiler("gcc", "x86_64", false);
+        cc.current_dir(&shop.folder)
+            .args(host.hosted())
+            .args(["main.c", "-o", "app", "-Wl,--hotlink-shuffle=1"])
+            .finish()?;
+        let symbols = shop.tool("objdump -t app")?;
+        let is_in_text =
+            |name: &str| symbols.lines().any(|line| line.ends_with(name) && line.contains(" .text\t"));
+        assert!(is_in_text(" main") && is_in_text(" main.stub"), "{host:?}: {symbols}");
+    }
     Ok(())
 }
 

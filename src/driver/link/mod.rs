@@ -123,10 +123,10 @@ impl Link {
         let build_id_size = job.options.host.build_id.as_ref().map_or(0, BuildId::placeholder_len);
         let mut arguments = capture::arguments(host, line, build_id_size)?;
         arguments.extend(listings.arguments());
-        let room = room::argument(host.flavor, line, &job.options, &scratch)?;
+        let room = room::arguments(host.flavor, line, &job.options, &scratch)?;
         // What reading the profile took would otherwise add to the linker's peak.
         release_memory();
-        let image = match self.image(&arguments, room, &scratch) {
+        let image = match self.image(&arguments, &room, &scratch) {
             Ok(Some(image)) => image,
             Ok(None) => return Ok(()),
             Err(error) => return listings.salvage_map().and_then(|()| self.recover(error)),
@@ -145,16 +145,11 @@ impl Link {
     }
 
     /// The room lies between code and data, which is too far for some programs, as in AArch64's tiny code model.
-    fn image(
-        &self,
-        arguments: &[OsString],
-        room: Option<OsString>,
-        scratch: &Scratch,
-    ) -> Result<Option<Image>> {
+    fn image(&self, arguments: &[OsString], room: &[OsString], scratch: &Scratch) -> Result<Option<Image>> {
         let Self { line, host, .. } = self;
-        capture::image(host, line, &[arguments, room.as_slice()].concat()).or_else(|error| {
+        capture::image(host, line, &[arguments, room].concat()).or_else(|error| {
             let trial = [arguments, &["-o".into(), scratch.path("trial")?.into()]].concat();
-            if room.is_none() || host.run(&trial, Messages::Hidden, None).is_err() {
+            if room.is_empty() || host.run(&trial, Messages::Hidden, None).is_err() {
                 return Err(error);
             }
             let output = line.output.display();

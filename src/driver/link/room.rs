@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::Result;
 use object::read::elf::ElfFile64;
 use object::write::{Object, Symbol, SymbolSection};
-use object::{BinaryFormat, Endianness, Object as _, ObjectKind, ObjectSection};
+use object::{Architecture, BinaryFormat, Endianness, Object as _, ObjectKind, ObjectSection};
 use object::{SectionFlags, SectionKind, SymbolFlags, SymbolKind, SymbolScope, elf};
 
 use super::line::LinkLine;
@@ -28,24 +28,36 @@ const LEAST_SIZE: u64 = 128 << 10;
 /// Well within the reach of an AArch64 call.
 const LARGEST_SIZE: u64 = 32 << 20;
 
-/// The argument that adds the room, unless the line has no object to take the machine from.
-pub fn argument(
+/// Makes `.text` the last section of code, as it is with the other linkers, so that the room can become part of it.
+const LLD_SCRIPT: &str = "SECTIONS {
+  .init : { *(.init) } .fini : { *(.fini) } .plt : { *(.plt) } .plt.sec : { *(.plt.sec) } .iplt : { *(.iplt) }
+} INSERT BEFORE .text;";
+
+/// The arguments that add the room. There are none if the line has no object to take the machine from.
+pub fn arguments(
     flavor: Flavor,
     line: &LinkLine,
     options: &Options,
     scratch: &Scratch,
-) -> Result<Option<OsString>> {
+) -> Result<Vec<OsString>> {
     // A script decides where sections go, and may forbid those that it does not know.
-    if line.has_script {
-        return Ok(None);
+    let files = line.inputs.iter().filter(|path| !line.has_script && path.is_file());
+    for bytes in files.filter_map(|path| files::map(path).ok()) {
+        let Some(model) =
+            ElfFile64::parse(&*bytes).ok().filter(|file| file.kind() == ObjectKind::Relocatable)
+        else {
+            continue;
+        };
+        let Ok(room) = object(flavor, &model, size(line, options)).write() else { break };
+        let mut arguments = vec![scratch.write("room.o", &room)?.into()];
+        // On RISC-V, calls to the PLT would change their lengths, and samples of a plain link would no longer fit.
+        let keeps_lengths = model.architecture() != Architecture::Riscv64;
+        if flavor == Flavor::Lld && keeps_lengths {
+            arguments.push(scratch.write("room.ld", LLD_SCRIPT.as_bytes())?.into());
+        }
+        return Ok(arguments);
     }
-    let with_room = |path: &Path| {
-        let bytes = path.is_file().then(|| files::map(path).ok())??;
-        let model = ElfFile64::parse(&*bytes).ok().filter(|file| file.kind() == ObjectKind::Relocatable)?;
-        object(flavor, &model, size(line, options)).write().ok()
-    };
-    let bytes = line.inputs.iter().find_map(|path| with_room(path));
-    bytes.map(|bytes| Ok(scratch.write("room.o", &bytes)?.into())).transpose()
+    Ok(Vec::new())
 }
 
 /// Addresses cost nothing, so this errs on the large side.
@@ -55,7 +67,7 @@ fn size(line: &LinkLine, options: &Options) -> u64 {
     let for_huge_pages = if options.wants_huge_pages() { 2 * HUGE_PAGE } else { 0 };
     if options.profile.is_empty() {
         // All code moves. Its size is not known yet, but that of the objects is, and a static libc has about 1 MiB.
-        let is_static = line.kept.iter().any(|word| word == "-static");
+        let is_static = line.kept.iter().any(|word| word == "-static" || word == "-Bstatic");
         let code = line.inputs.iter().map(|path| file_size(path)).sum::<u64>() + (u64::from(is_static) << 20);
         return ample(4 * code) + for_huge_pages;
     }

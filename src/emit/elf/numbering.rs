@@ -38,9 +38,14 @@ impl<'w, 'a> Numbering<'w, 'a> {
     pub fn follow(&self, section: usize, symbol: &Symbol) -> Option<(u16, u64)> {
         let Writer { image, plan, room_end, .. } = *self.writer;
         if let Some(room) = image.room.as_ref().filter(|room| room.ends_at(symbol)) {
-            return Some((self.code_section(room.range.start), room_end));
+            return Some((self.code_section(room_end), room_end));
         }
-        let number = Some(self.numbers[section]).filter(|&number| number != 0)?;
+        let number = match self.numbers[section] {
+            // Its section has become part of `.text`.
+            0 if image.sections[section].is_code() => self.code_section(symbol.address),
+            0 => return None,
+            number => number,
+        };
         // Linkers give `__ehdr_start` the first section, although it lies before that.
         let old = image.sections[section].range();
         let moves = plan.moves(section) && (old.start..=old.end).contains(&symbol.address);

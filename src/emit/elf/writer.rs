@@ -6,7 +6,7 @@ use std::ops::Range;
 use object::elf;
 
 use super::buffer::Buffer;
-use crate::elf::{Access, CODE_SECTION, Image, Loads, NewSection, Plan, Section, Segment};
+use crate::elf::{Access, CODE_SECTION, Image, Loads, NewSection, Plan, ROOM_MARK_SIZE, Section, Segment};
 use crate::{BuildId, HostOptions};
 
 /// Comes before the name of an unwind section that stays beside its successor.
@@ -81,7 +81,8 @@ impl<'a> Writer<'a> {
             entry_point: image.entry_point(),
         };
         writer.copy_segments();
-        writer.keep_sections(code.in_room);
+        writer.keep_sections(code.in_room.clone());
+        writer.join_room_to_text(code.in_room);
         writer
     }
 
@@ -132,6 +133,25 @@ impl<'a> Writer<'a> {
                 self.kept.push(Placed::new(CODE_SECTION, header, Vec::new()));
             }
         }
+    }
+
+    /// valgrind looks for lines only in the section named `.text`, so that takes the room in if it can. GNU ld has `.fini`
+    /// in between, which tools do not miss. The section of new code keeps its last bytes, as the mark of a rewrite.
+    fn join_room_to_text(&mut self, in_room: Range<u64>) -> Option<()> {
+        let text = self.kept.iter().position(|placed| *placed.name == *b".text")?;
+        let new = self.kept.iter().position(|placed| *placed.name == *CODE_SECTION.as_bytes())?;
+        let Section { address, offset, .. } = self.kept[text].header;
+        let mark = in_room.end.checked_sub(ROOM_MARK_SIZE).filter(|&mark| mark >= in_room.start)?;
+        let mark_offset = self.loads.offset_of(mark);
+        let is_beside = self.kept.get(text + 1..new)?.iter().all(|between| *between.name == *b".fini")
+            && mark.checked_sub(address) == mark_offset.checked_sub(offset);
+        is_beside.then(|| {
+            self.kept[text].header.size = mark - address;
+            let header = &mut self.kept[new].header;
+            (header.address, header.offset, header.size, header.alignment) =
+                (mark, mark_offset, ROOM_MARK_SIZE, 1);
+            self.kept.drain(text + 1..new);
+        })
     }
 
     pub(super) fn sections(&self) -> impl Iterator<Item = &Placed<'a>> {

@@ -75,8 +75,12 @@ pub fn amend(
 impl<'a> Amender<'a> {
     /// `block` has the host's rows for the section `old`.
     fn section(&mut self, block: &[Row<'a>], old: &Section, new: Option<&Section>) {
+        // The host's row includes the room, if that lies in this section.
+        let listed = block[0].entry.as_ref().map(|(_, range)| range.end - range.start);
         match new {
-            Some(new) if new.range() == old.range() => self.text += block[0].text,
+            Some(new) if new.range() == old.range() && (!new.is_code() || listed == Some(new.size)) => {
+                self.text += block[0].text
+            }
             Some(new) => self.header(new),
             None => {}
         }
