@@ -115,7 +115,7 @@ impl<'p> Draft<'p> {
         mut bodies: Vec<Body>,
         addresses: Addresses,
     ) -> Self {
-        let may_have_script = program.image.room.is_none() && !options.is_gathered;
+        let may_have_script = program.image.room.is_none();
         let reclaimer = ground.reclaims.then(|| Reclaimer::new(program, may_have_script));
         let clear = |reclaimer| {
             clearing::clear(program, options, reclaimer, &bodies, ground.hot_floor, ground.saves_space)
