@@ -10,6 +10,9 @@
 #endif
 
 volatile unsigned sink;
+#ifdef LARGE_BSS
+char spare[1 << 20];
+#endif
 
 KEEP static void rare(unsigned n) { sink = sink * 7 + n; }
 

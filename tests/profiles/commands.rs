@@ -20,6 +20,11 @@ fn convert_sums_weighted_inputs_in_any_order() -> Result<()> {
     assert!(app.hotlink("profile convert a -o sum.txt").fail()?.contains("must end in"));
     assert!(app.hotlink("profile convert a -o sum.yaml").fail()?.contains("--binary"));
     assert!(app.hotlink("profile convert app -o sum.fdata").fail()?.contains("app: not a profile"));
+    app.write("time", "no_lbr cycles:u\n1 f 0 1\n")?;
+    app.write("clock", "no_lbr cpu-clock\n1 f 0 1\n")?;
+    app.write("misses", "no_lbr cache-misses\n1 f 0 1\n")?;
+    app.hotlink("profile convert time clock -o time.fdata").finish()?;
+    assert!(app.hotlink("profile convert time misses -o sum.fdata").fail()?.contains("cannot be added"));
     assert!(app.read("sum.fdata")?.ends_with(" 24\n"));
     Ok(())
 }

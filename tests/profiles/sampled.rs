@@ -4,6 +4,7 @@ use std::env::consts::ARCH;
 use std::fs;
 
 use anyhow::Result;
+use object::{Object, ObjectSection};
 
 use crate::app::App;
 use crate::support::Run;
@@ -51,17 +52,20 @@ fn a_missing_or_rebuilt_binary_is_an_error_that_names_the_option() -> Result<()>
     let app = App::new("perf-moved", ARCH)?;
     app.command("perf", &format!("{RECORD} -o perf.data")).args(TWO_PROCESSES).finish()?;
     fs::rename(app.folder.join("app"), app.folder.join("kept"))?;
+    app.build("next", &["-no-pie", "-DNEXT_RELEASE"])?;
     let complaint =
-        |options: &str| app.hotlink(&format!("rewrite kept -o fast --profile perf.data {options}")).fail();
+        |options: &str| app.hotlink(&format!("rewrite next -o fast --profile perf.data {options}")).fail();
     let missing = complaint("")?;
-    app.build("app", &["-no-pie", "-DNEXT_RELEASE"])?;
+    fs::copy(app.folder.join("next"), app.folder.join("app"))?;
     let (rebuilt, wrong) = (complaint("")?, complaint("--profiled-binary app")?);
     for (complaint, cause) in
         [(missing, "No such file"), (rebuilt, "was sampled with build ID"), (wrong, "no samples")]
     {
         assert!(complaint.contains("profiled-binary") && complaint.contains(cause), "{complaint}");
     }
-    app.optimize("app", "--profile perf.data --profiled-binary kept").map(drop)
+    app.optimize("app", "--profile perf.data --profiled-binary kept")?;
+    // The input is itself the file that ran.
+    app.optimize("kept", "--profile perf.data").map(drop)
 }
 
 #[test]
@@ -93,5 +97,26 @@ fn a_stripped_program_is_sampled_and_its_profile_serves_with_and_without_symbols
         app.hotlink(&format!("rewrite {input} -o fast --profile {profile} --require 95")).finish()?;
         assert_eq!(app.command("./fast", "1000").succeed()?, app.command("./app", "1000").succeed()?);
     }
+    Ok(())
+}
+
+#[test]
+fn samples_are_placed_though_strip_has_moved_the_code_in_the_file() -> Result<()> {
+    let app = App::empty("perf-offsets", ARCH)?;
+    app.build("app", &["-DLARGE_BSS"])?;
+    app.rewrite("app", "--shuffle 1 --bat")?;
+    app.command("strip", "-o deployed fast").finish()?;
+    let offset_of_code = |name: &str| -> Result<_> {
+        let bytes = fs::read(app.folder.join(name))?;
+        Ok(object::File::parse(&*bytes)?.section_by_name(".text.hotlink").and_then(|code| code.file_range()))
+    };
+    assert_ne!(offset_of_code("fast")?, offset_of_code("deployed")?);
+
+    app.command("perf", &format!("{RECORD} -o perf.data ./deployed 10000000")).finish()?;
+    let show = || app.hotlink("profile show perf.data --binary fast").succeed();
+    let through_the_file_that_ran = show()?;
+    assert!(through_the_file_that_ran.contains(" classify\n"), "{through_the_file_that_ran}");
+    fs::remove_file(app.folder.join("deployed"))?;
+    assert_eq!(show()?, through_the_file_that_ran);
     Ok(())
 }

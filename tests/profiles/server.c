@@ -6,8 +6,7 @@
 
 #define KEEP __attribute__((noipa))
 
-// So large that `strip` has a gap to close before code in a second segment.
-unsigned char seen[1 << 20];
+unsigned char seen[1 << 12];
 
 KEEP static unsigned step(unsigned state, unsigned n) { return state / (n | 1) + state * 31 + n; }
 

@@ -71,3 +71,32 @@ fn require_counts_only_the_weight_that_still_fits() -> Result<()> {
     assert!(rewrite("--require 90").fail()?.contains("there is no profile"));
     Ok(())
 }
+
+#[test]
+fn locals_of_one_name_are_told_apart_by_their_files_and_numbers() -> Result<()> {
+    let app = App::empty("namesakes", "x86_64")?;
+    let source = |name: &str| {
+        format!("static int work(int n) {{ return n + 1; }} int {name}(int n) {{ return work(n); }}")
+    };
+    app.write("a.c", source("main"))?;
+    app.write("b.c", source("NAME"))?;
+    for name in ["second", "third"] {
+        app.command("gcc", &format!("-c -DNAME={name} b.c -o {name}.o")).finish()?;
+    }
+    app.command("gcc", "a.c second.o third.o -o app -Wl,-q -no-pie").finish()?;
+    let symbols = app.command("nm", "-n app").succeed()?;
+    let addresses = Vec::from_iter(symbols.lines().filter_map(|line| line.strip_suffix(" t work")));
+    let samples = (1..).zip(&addresses).map(|(count, address)| format!("S {address} {count}\n"));
+    app.write("samples.txt", String::from_iter(samples))?;
+    app.hotlink("profile convert samples.txt --binary app -o app.fdata").finish()?;
+    assert_eq!(app.read("app.fdata")?, "no_lbr\n1 work/a.c/1 0 1\n1 work/b.c/1 0 2\n1 work/b.c/2 0 3\n");
+
+    for name in ["work/3", "work/b.c/2"] {
+        app.write("one.fdata", format!("no_lbr\n1 {name} 0 9\n"))?;
+        app.hotlink("rewrite app -o fast --profile one.fdata").finish()?;
+        let after = app.command("nm", "fast").succeed()?;
+        let has_stayed = addresses.iter().map(|address| after.contains(&format!("{address} t work\n")));
+        assert_eq!(Vec::from_iter(has_stayed), [true, true, false], "{name}");
+    }
+    Ok(())
+}

@@ -38,5 +38,7 @@ pub(super) fn sections(program: &Program, layout: &Layout, options: &Options) ->
         alignment: 1,
         bytes,
     };
-    vec![section(format::bat::SECTION, note), section(format::origins::SECTION, origins)]
+    // Its tools need the symbols too.
+    let note = (!options.host.strip_all).then(|| section(format::bat::SECTION, note));
+    note.into_iter().chain([section(format::origins::SECTION, origins)]).collect()
 }

@@ -135,13 +135,15 @@ impl BinaryFile {
         if !self.has_symbols() {
             let id = self.code.build_id().map_or("none".into(), copies::hex);
             return Err(format!(
-                "it is optimized and stripped, and no debug file has its build ID ({id}); link it with the `bat` \
-                 option, and keep what `objcopy --only-keep-debug` makes of it beside the recording as NAME.debug"
+                "it is optimized and stripped, and no debug file has its build ID ({id}); if it was linked with the \
+                 `bat` option, put its NAME.debug beside the recording or name that with profiled-binary; if not, \
+                 link it again with `bat`, and record that"
             ));
         }
-        let note = self
-            .section(bat::SECTION)
-            .ok_or("it was optimized without the `bat` option, so its addresses cannot be traced back")?;
+        let note = self.section(bat::SECTION).ok_or(
+            "it was optimized without the `bat` option, so its addresses cannot be traced back; \
+                 link it again with `bat`, and record that",
+        )?;
         Ok(Translation::new(Note::decode(note.bytes).ok_or("its BAT note is damaged")?))
     }
 }

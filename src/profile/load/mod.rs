@@ -22,10 +22,8 @@ use super::model::names::Names;
 use super::model::trace::Trace;
 use crate::elf::Image;
 use crate::{Error, Options, Result};
-use recording::{Unusable, Wanted};
+use recording::{ADVICE, Unusable, Wanted};
 use symbolize::{fits, symbolize};
-
-const ADVICE: &str = "name the binary that was profiled, or its debug file, with profiled-binary (--binary to `hotlink profile`)";
 
 /// A link's profiles.
 #[derive(Default)]
@@ -52,10 +50,17 @@ pub fn load<'a>(options: &Options, image: Option<&Image<'a>>) -> Result<Loaded<'
             false => files.push(path.clone()),
         }
     }
-    let (output, is_optional) = (options.host.output.as_deref(), options.if_profiled);
+    let (input, output, is_optional) =
+        (options.input.as_deref(), options.host.output.as_deref(), options.if_profiled);
     let loader = Loader {
         binary: options.profiled_binary.as_deref(),
-        wanted: image.zip(names.as_ref()).map(|(image, names)| Wanted { image, names, output, is_optional }),
+        wanted: image.zip(names.as_ref()).map(|(image, names)| Wanted {
+            image,
+            names,
+            input,
+            output,
+            is_optional,
+        }),
         ..Loader::default()
     };
     let (profile, _) = loader.load(files.iter().map(|path| (1.0, path.as_path())))?;
@@ -149,7 +154,8 @@ impl Loader<'_> {
 
     /// The files beside which a user is likely to keep a binary.
     fn places<'p>(&'p self, profile: &'p Path) -> Vec<&'p Path> {
-        [profile].into_iter().chain(self.wanted.and_then(|wanted| wanted.output)).collect()
+        let of_link = self.wanted.iter().flat_map(|wanted| [wanted.input, wanted.output]).flatten();
+        [profile].into_iter().chain(of_link).collect()
     }
 
     fn find_binary(&self, path: &Path, recording: &[Recorded]) -> Result<BinaryFile> {
@@ -165,7 +171,7 @@ impl Loader<'_> {
         };
         chosen.map_err(|unusable| match unusable {
             Unusable::OtherProgram(cause) => Error::Declined(format!("{}: {cause}", path.display())),
-            Unusable::Unreadable(cause) => fault(path, format!("{cause}; {ADVICE}")),
+            Unusable::Unreadable(cause) => fault(path, cause),
         })
     }
 

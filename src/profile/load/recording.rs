@@ -16,14 +16,25 @@ use crate::profile::model::names::{LEAST_AGREEMENT, Names, Stems, stem};
 use crate::profile::model::sketch::Sketch;
 use crate::profile::model::trace::Trace;
 
+pub const ADVICE: &str = "name the binary that was profiled, or its debug file, with profiled-binary (--binary to `hotlink profile`)";
+
 /// The program that a profile is wanted for.
 #[derive(Clone, Copy)]
 pub struct Wanted<'a> {
     pub image: &'a Image<'a>,
     pub names: &'a Names<'a>,
+    pub input: Option<&'a Path>,
     pub output: Option<&'a Path>,
     /// Whether the link is declined if the recording is about another program.
     pub is_optional: bool,
+}
+
+/// How like the wanted program a recorded file is. Earlier fields count more.
+#[derive(PartialEq, PartialOrd)]
+struct Rank {
+    has_name: bool,
+    has_like_main: bool,
+    agreement: f64,
 }
 
 pub enum Unusable {
@@ -38,14 +49,15 @@ pub fn open(recorded: &Recorded, near: &[&Path]) -> Result<BinaryFile, String> {
     let near = [&[&*recorded.path], near].concat();
     let in_place = ElfFile::open(&recorded.path).map_err(|error| error.to_string());
     let file = match &recorded.build_id {
-        None => in_place?,
+        None => in_place,
         Some(id) => in_place
             .and_then(|file| match file.has_build_id(id) {
                 true => Ok(file),
                 false => Err(format!("{} was sampled with build ID {}", file.identity(), hex(id))),
             })
-            .or_else(|cause| copies::with_build_id(id, &near).next().ok_or(cause))?,
+            .or_else(|cause| copies::with_build_id(id, &near).next().ok_or(cause)),
     };
+    let file = file.map_err(|cause| format!("{cause}; {ADVICE}"))?;
     BinaryFile::complete(file, &near).map_err(|error| error.to_string())
 }
 
@@ -92,10 +104,11 @@ pub fn is_library(path: &Path) -> bool {
 impl Wanted<'_> {
     /// The recorded file that is most like this program.
     pub fn choose(&self, recording: &[Recorded], near: &[&Path]) -> Result<BinaryFile, Unusable> {
+        let has_run_itself = recording.iter().any(|file| is_copy_of(file, self.image));
         let ours = (self.names.stems(), Stems::of_sizes(self.names));
-        let mut best: Option<((bool, bool, f64), BinaryFile)> = None;
+        let mut best: Option<(Rank, BinaryFile)> = None;
         let (mut failures, mut stripped) = (Vec::new(), Vec::new());
-        for recorded in recording {
+        for recorded in recording.iter().filter(|file| !has_run_itself || is_copy_of(file, self.image)) {
             let opened = open(recorded, near).and_then(|file| {
                 let rank = self.rank(recorded, &file.parse().map_err(|error| error.to_string())?, &ours);
                 Ok((rank, file))
@@ -109,48 +122,48 @@ impl Wanted<'_> {
                 Err(cause) => failures.push((recorded, cause)),
             }
         }
-        if let Some((_, file)) = best {
-            return Ok(file);
-        }
 
-        const NONE: &str = "found no samples of this program";
+        // A file that could not be read may well be the program, if it has its name or was the busiest.
         let busiest = recording.iter().find(|file| !is_library(&file.path)).unwrap_or(&recording[0]);
         let is_suspect = |file: &Recorded| std::ptr::eq(file, busiest) || self.has_name_of(file);
-        if let Some((_, cause)) = failures.iter().find(|(file, _)| is_suspect(file)) {
-            return Err(Unusable::Unreadable(format!("{NONE} ({cause})")));
+        let failure = failures.iter().find(|(file, _)| has_run_itself || is_suspect(file));
+        let takes_any = !self.is_optional && failure.is_none();
+        if let Some((_, file)) = best.filter(|(rank, _)| takes_any || rank.has_name || rank.has_like_main) {
+            return Ok(file);
         }
-        let doubt = failures.pop().map(|(_, cause)| format!(" ({cause})"));
-        let lacks = |file: &&Recorded| {
-            format!(" ({} is stripped, and its debug file was not found)", file.path.display())
-        };
-        let doubt = stripped.iter().find(|file| is_suspect(file)).map(lacks).or(doubt).unwrap_or_default();
-        let cause = format!("{NONE}; most are in {}{doubt}", busiest.path.display());
-        let is_seen = recording.iter().any(|file| self.has_name_of(file));
-        Err(if self.is_optional && !is_seen {
-            Unusable::OtherProgram(cause)
-        } else {
-            Unusable::Unreadable(cause)
-        })
+        if let Some((_, cause)) = failure {
+            return Err(Unusable::Unreadable(cause.clone()));
+        }
+
+        let mut cause = format!("found no samples of this program; most are in {}", busiest.path.display());
+        if let Some(file) = stripped.iter().find(|file| is_suspect(file)) {
+            cause += &format!("; {} is stripped, and its debug file was not found", file.path.display());
+        }
+        if self.is_optional && !recording.iter().any(|file| self.has_name_of(file)) {
+            return Err(Unusable::OtherProgram(cause));
+        }
+        let otherwise = || format!("if it did run, {ADVICE}");
+        let advice = failures.into_iter().next().map_or_else(otherwise, |(_, cause)| cause);
+        Err(Unusable::Unreadable(format!("{cause}; {advice}")))
     }
 
     fn has_name_of(&self, recorded: &Recorded) -> bool {
         self.output.is_some_and(|output| output.file_name() == recorded.path.file_name())
     }
 
-    /// Whether a recorded file is this very one, whether it has this name, and how far their functions agree. `None`
-    /// if it is another program.
-    fn rank(
-        &self,
-        recorded: &Recorded,
-        binary: &Binary,
-        (stems, sizes): &(Stems, Stems),
-    ) -> Option<(bool, bool, f64)> {
-        let (is_same, has_name) = (is_copy_of(recorded, self.image), self.has_name_of(recorded));
-        let agreement =
-            binary.names.stems().agreement(stems).max(Stems::of_sizes(&binary.names).agreement(sizes));
-        let is_neighbour = || self.is_optional && !has_name && self.has_other_main_than(binary);
-        (is_same || (agreement > LEAST_AGREEMENT && !is_neighbour()))
-            .then_some((is_same, has_name, agreement))
+    /// `None` for a file that has too little in common with this one. `ours` are its stems by name and by size.
+    fn rank(&self, recorded: &Recorded, binary: &Binary, ours: &(Stems, Stems)) -> Option<Rank> {
+        let agreement = match is_copy_of(recorded, self.image) {
+            true => 1.0,
+            false => {
+                binary.names.stems().agreement(&ours.0).max(Stems::of_sizes(&binary.names).agreement(&ours.1))
+            }
+        };
+        (agreement > LEAST_AGREEMENT).then(|| Rank {
+            has_name: self.has_name_of(recorded),
+            has_like_main: !self.has_other_main_than(binary),
+            agreement,
+        })
     }
 
     fn has_other_main_than(&self, binary: &Binary) -> bool {
