@@ -122,10 +122,7 @@ pub fn check(
 
 /// With no relocations and no load address to add, any aligned word may be a pointer.
 fn unrelocated_words<'i>(image: &'i ElfFile) -> impl Iterator<Item = CodeWord> + 'i {
-    let is_data = |section: &&Section| {
-        section.kind == elf::SHT_PROGBITS && !section.is_code && !section.is_written_anew()
-    };
-    let sections = image.sections.iter().filter(is_data);
+    let sections = image.sections.iter().filter(|section| section.is_program_data());
     let addresses =
         sections.flat_map(|section| (section.range.start.next_multiple_of(8)..section.range.end).step_by(8));
     addresses.filter_map(|address| {

@@ -23,6 +23,7 @@ mod peek;
 mod read;
 mod returns;
 mod rewrite;
+mod runtime;
 mod segments;
 mod summary;
 mod survey;

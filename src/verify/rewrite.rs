@@ -10,7 +10,8 @@ use super::both::Both;
 use super::claim::{Obligations, PointerPair};
 use super::isa::{self, Insn, InsnDecoder, NewDecoder};
 use super::mismatch::Mismatch;
-use super::read::{ElfFile, Frames, Section, Segment, StackTraceTable, Tiles};
+use super::read::{ElfFile, Frames, Section, StackTraceTable, Tiles};
+use super::runtime;
 
 pub struct Rewrite<'a> {
     pub images: Both<&'a ElfFile<'a>>,
@@ -40,7 +41,7 @@ impl<'a> Rewrite<'a> {
             stack_traces,
             tiles: Tiles::find(images.old, frames.old, keeps_old_code),
             keeps_old_code,
-            runtime_data: runtime_data(images),
+            runtime_data: runtime::data(images, new_decoder),
             new_decoder,
             relocated: relocated_sections(images),
         }
@@ -169,22 +170,4 @@ fn relocated_sections(images: Both<&ElfFile>) -> Vec<Both<Range<u64>>> {
         Some(Both { old: old.range.clone(), new: new.range.clone() })
     };
     images.old.sections.iter().filter_map(relocated).collect()
-}
-
-/// What the start-up code and the probes name first: the counters, or else the start of the code on huge pages.
-fn runtime_data(images: Both<&ElfFile>) -> Option<Range<u64>> {
-    const HUGE_PAGE: u64 = 2 << 20;
-    let is_added =
-        |load: &&Segment| load.kind == elf::PT_LOAD && images.old.load_at(load.range.start).is_none();
-    let added = || images.new.segments.iter().filter(is_added).filter(|load| load.range.start >= 0x1000);
-    let counters = added().find(|load| load.flags & elf::PF_W.0 != 0).map(|load| load.range.clone());
-    let huge_page = |section: &Section| {
-        let start = section.range.start.next_multiple_of(HUGE_PAGE);
-        let load = images
-            .new
-            .load_at(start)
-            .filter(|_| section.name.starts_with(b".text.hotlink") && start < section.range.end)?;
-        (load.alignment >= HUGE_PAGE || load.range.start == start).then_some(start..start + 1)
-    };
-    counters.or_else(|| images.new.sections.iter().find_map(huge_page))
 }

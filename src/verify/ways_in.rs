@@ -1,13 +1,14 @@
 //! Claims the old addresses that control may still come to, although no reference to them was updated.
 
 use foldhash::HashSet;
+use object::elf;
 use rayon::prelude::*;
 
 use super::both::Both;
 use super::claim::{Claim, Obligations};
 use super::data::DataUses;
 use super::isa::{InsnDecoder, Usage};
-use super::read::{Relocation, Unwinder};
+use super::read::{Relocation, Section, Unwinder};
 use super::rewrite::Rewrite;
 use super::survey::Survey;
 use super::tables::EntryFormat;
@@ -50,8 +51,45 @@ fn into_reclaimed_code(rewrite: &Rewrite, survey: &Survey, data: &DataUses) -> V
     claims.extend(
         rewrite.each(survey.misread.clone(), |decoder, tile| from_any_byte(rewrite, decoder, tile)).concat(),
     );
+    // The driver adds a room only to a link that has no script.
+    if rewrite.images.old.room.is_none() {
+        claims.extend(stored_by_script(rewrite, survey, data));
+    }
     claims.retain(|claim| rewrite.is_lost_entry(claim.at.old));
     claims
+}
+
+/// A linker script stores a value with no relocation, as in `QUAD(f)` or `LONG(f - .)`, and at any alignment.
+fn stored_by_script(rewrite: &Rewrite, survey: &Survey, data: &DataUses) -> Vec<Claim> {
+    let image = rewrite.images.old;
+    let lowest = image.segment(elf::PT_LOAD).map_or(0, |load| load.range.start);
+    let claim = |site: u64, size: u8, target: u64| {
+        let is_unexplained = || {
+            !Both {
+                old: image.unsigned(site, size),
+                new: rewrite.images.new.unsigned(rewrite.follow(site).new, size),
+            }
+            .differ()
+                && image.relocations_in(site..site + 1).is_empty()
+                && data.words_in(site..site + 1).is_empty()
+        };
+        (rewrite.is_lost_entry(target) && is_unexplained()).then(|| Claim::unchanged(target, site))
+    };
+    let in_section = |section: &Section| {
+        let (start, sites) = (section.range.start, section.range.start..section.range.end.saturating_sub(3));
+        let at = |site| {
+            let word = image.signed(site, 4).filter(|&word| word != 0)?;
+            [0, lowest, start, site].into_iter().find_map(|base| claim(site, 4, base.wrapping_add(word)))
+        };
+        sites.into_par_iter().filter_map(at).collect::<Vec<_>>()
+    };
+    let sections = image.sections.iter().filter(|section| section.is_program_data());
+    // Between functions, padding would look like all kinds of distances.
+    let gaps = survey.misread.iter().map(|&tile| &rewrite.tiles.all[tile]).filter(|tile| tile.is_gap);
+    let in_gaps = gaps
+        .flat_map(|gap| gap.range.start..gap.range.end.saturating_sub(7))
+        .filter_map(|site| claim(site, 8, image.unsigned(site, 8)?));
+    sections.flat_map(in_section).chain(in_gaps).collect()
 }
 
 /// Data among instructions can hide one at any byte, and a call within a section has no relocation to show it.

@@ -193,6 +193,57 @@ FUNCTION(may_name_its_key)
 END(may_name_its_key)
 #endif
 
+// A function that needs no stub, unless something names it in a way that cannot be updated.
+FUNCTION(fixed_neighbour)
+#ifdef RUNS_ON
+        CALL fixed_other
+#elif defined __x86_64__
+        ret; nop; nop; nop; ret
+#elif defined __aarch64__
+        ret
+#else
+        ret; ret
+#endif
+END(fixed_neighbour)
+
+FUNCTION(stubless)
+        WORK; WORK; WORK; WORK; WORK; WORK
+        ret
+END(stubless)
+
+// The tests pass its address, as a number.
+#ifndef STUBLESS
+#define STUBLESS 0
+#endif
+#ifdef ABSOLUTE_SYMBOL
+        .globl absolute
+        .set absolute, STUBLESS
+#endif
+        .section .rodata
+        .byte 1
+#ifdef STORED_WORD
+        .quad STUBLESS
+#else
+        .quad 0
+#endif
+
+// Bytes between functions that hide a call: it starts in the operand of what looks like another instruction.
+#ifdef __x86_64__
+        .text
+FUNCTION(fixed_before_gap)
+        ret
+END(fixed_before_gap)
+        .byte 0x48, 0xb8
+#ifdef HIDDEN_CALL
+        .byte 0xe8
+        .long stubless - . - 4
+#else
+        .byte 0xe8
+        .long fixed_before_gap - . - 4
+#endif
+        .byte 0, 0, 0, 0xc3
+#endif
+
 // Callees whose stubs need a register, because the new code lies beyond a large .bss. Each frees one itself.
 #ifndef __x86_64__
 #ifdef __aarch64__
@@ -262,6 +313,8 @@ FUNCTION(outlined)
 END(outlined)
 #endif
 
+#ifdef TEST_keeps
         .bss
         .zero 200 << 20
+#endif
 #endif

@@ -19,6 +19,7 @@ const PASSES: &str = "--shuffle=1 --skip=^fixed_ --inline-small-functions --keep
 const TAGGED_NOP: [u8; 7] = [0x0f, 0x1f, 0x80, 0x34, 0x12, 0, 0];
 
 struct Twins {
+    name: &'static str,
     arch: &'static str,
     source: &'static str,
     folder: PathBuf,
@@ -27,9 +28,9 @@ struct Twins {
 }
 
 impl Twins {
-    fn new(name: &str, arch: &'static str, source: &'static str, options: &str) -> Result<Twins> {
+    fn new(name: &'static str, arch: &'static str, source: &'static str, options: &str) -> Result<Twins> {
         let folder = support::fresh_folder(&format!("verify/twins-{name}-{arch}"))?;
-        let mut twins = Twins { arch, source, folder, harmless: Vec::new(), output: Vec::new() };
+        let mut twins = Twins { name, arch, source, folder, harmless: Vec::new(), output: Vec::new() };
         twins.harmless = twins.link("HARMLESS")?;
         twins.hotlink(&format!("rewrite HARMLESS -o output --verify {options}")).finish()?;
         twins.output = fs::read(twins.folder.join("output"))?;
@@ -48,7 +49,10 @@ impl Twins {
         // The spare build ID makes room for more program headers.
         cc.arg(format!("-Wl,--no-relax,--eh-frame-hdr,--build-id=0x{}", "00".repeat(400)));
         cc.args((self.source != WITHOUT_RELOCATIONS).then_some("-Wl,-q"));
-        cc.arg(format!("-D{variant}")).arg(format!("{PROJECT}/tests/verify/{}", self.source)).finish()?;
+        cc.arg(format!("-DTEST_{}", self.name));
+        cc.args(variant.split(',').map(|definition| format!("-D{definition}")))
+            .arg(format!("{PROJECT}/tests/verify/{}", self.source))
+            .finish()?;
         Ok(fs::read(self.folder.join(variant))?)
     }
 
@@ -168,4 +172,18 @@ fn a_way_under_the_jump_to_a_copy() -> Result<()> {
 fn a_return_address_that_is_signed_with_the_other_key() -> Result<()> {
     Twins::new("key", "aarch64", WITH_RELOCATIONS, PASSES)?
         .expect_rejection("SECOND_KEY", "the unwind rules differ")
+}
+
+#[test]
+fn a_way_into_reclaimed_code() -> Result<()> {
+    for arch in ARCHES {
+        let twins =
+            Twins::new("reclaimed", arch, WITH_RELOCATIONS, "--shuffle=1 --skip=^fixed_ --use-old-text")?;
+        let entry = twins.address_of("stubless")?;
+        let ways = ["RUNS_ON", "ABSOLUTE_SYMBOL", "STORED_WORD", "HIDDEN_CALL"];
+        for way in &ways[..if arch == "x86_64" { 4 } else { 3 }] {
+            twins.expect_rejection(&format!("{way},STUBLESS={entry}"), "verification failed in stubless")?;
+        }
+    }
+    Ok(())
 }

@@ -106,9 +106,8 @@ impl ProbeReader<'_> {
 
     fn names_counters(&self, insn: &Insn) -> bool {
         insn.operands[0].is_some_and(|operand| match operand.usage {
-            Usage::Anchor => {
-                (self.counters.start - 0x800..self.counters.end + 0x800).contains(&operand.value)
-            }
+            Usage::Anchor => (self.counters.start.saturating_sub(0x800)..self.counters.end + 0x800)
+                .contains(&operand.value),
             usage => {
                 usage != Usage::Constant && usage != Usage::Low && self.counters.contains(&operand.value)
             }

@@ -33,7 +33,6 @@ pub struct ElfFile<'a> {
 pub struct Segment<'a> {
     pub kind: elf::ProgramType,
     pub flags: u32,
-    pub alignment: u64,
     pub range: Range<u64>,
     pub bytes: &'a [u8],
 }
@@ -48,6 +47,11 @@ pub struct Section<'a> {
 }
 
 impl Section<'_> {
+    /// Whether it is data, and not one of the linker's tables.
+    pub fn is_program_data(&self) -> bool {
+        self.kind == elf::SHT_PROGBITS && !self.is_code && !self.is_written_anew()
+    }
+
     /// Whether a rewrite replaces it. The unwind tables are checked by what they mean.
     pub fn is_written_anew(&self) -> bool {
         UNWIND_TABLES.contains(&self.name) || self.name == b".note.gnu.build-id"
@@ -85,7 +89,6 @@ impl<'a> ElfFile<'a> {
         let segment = |raw: &elf::ProgramHeader64<LE>| Segment {
             kind: raw.p_type(LE),
             flags: raw.p_flags(LE).0,
-            alignment: raw.p_align(LE),
             range: extent(raw.p_vaddr(LE), raw.p_memsz(LE)),
             bytes: raw.data(LE, file).unwrap_or_default(),
         };
@@ -146,7 +149,10 @@ impl<'a> ElfFile<'a> {
     pub fn read_relocations(&mut self) -> object::Result<()> {
         let (file, table) = (self.file, self.table);
         let (headers, symbols) = (table.iter().as_slice(), self.symbols.symbols());
+        let eh_frame = self.section_named(b".eh_frame").map_or(0, |section| section.range.start);
         let resolve = |site, kind, symbol: u32, addend| {
+            // lld leaves out the symbol of a reference to the start of `.eh_frame`.
+            let addend = if (symbol, addend) == (0, 0) { eh_frame as i64 } else { addend };
             let symbol = symbols.get(symbol as usize).filter(|_| !NO_ADDRESS.contains(&kind))?;
             let section = headers.get(usize::from(symbol.st_shndx(LE).0))?;
             // Under --fix-cortex-a53-843419, lld gives some section symbols a wrong value.

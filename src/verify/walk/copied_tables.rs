@@ -23,8 +23,16 @@ impl CopiedTables {
         };
         let (mut decoder, mut halves, mut starts) =
             ((rewrite.new_decoder)(), LatestHalves::default(), Vec::new());
-        for code in image.sections.iter().filter(|code| code.is_code && rewrite.is_added(code.range.start)) {
-            let mut address = code.range.start;
+        for code in image.sections.iter().filter(|code| code.is_code) {
+            // A section may hold old code first.
+            let old = rewrite
+                .images
+                .old
+                .sections
+                .iter()
+                .rfind(|old| old.is_code && code.range.contains(&old.range.start));
+            let mut address = old
+                .map_or(code.range.start, |old| old.range.end.next_multiple_of(decoder.alignment() as u64));
             while address < code.range.end {
                 let insn = decoder.decode(image, address);
                 let whole = insn.operand(Usage::Address).or(insn.operand(Usage::Constant));

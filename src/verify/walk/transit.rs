@@ -129,9 +129,22 @@ impl Walker<'_, '_> {
             }
         }
 
-        for insn in passed.new.iter().filter(|insn| !self.survey.is_in_place(rewrite, insn.address)) {
+        let inserted: Vec<_> =
+            passed.new.iter().filter(|insn| !self.survey.is_in_place(rewrite, insn.address)).collect();
+        let (mut peers, source) = (Vec::new(), claim.from.old);
+        if !inserted.is_empty() {
+            // A function that is one jump has a stub that looks like a patched reference.
+            let is_peer = is_own
+                || rewrite.images.old.is_code(source)
+                    && self.decoder.decode(rewrite.images.old, source).flow == Flow::Jump;
+            peers.extend(old_route().chain(is_peer.then_some(source)));
+        }
+        let is_start =
+            rewrite.runtime_data.is_some() && claim.from == rewrite.images.map(ElfFile::entry_point);
+        let already_lost = passed.old.iter().fold(0, |all, old| all | old.scratch);
+        for insn in inserted {
             let at = Both { old: arrival.old, new: insn.address };
-            let overwritten = passed.old.iter().fold(insn.scratch, |rest, old| rest & !old.scratch);
+            let overwritten = insn.scratch & !already_lost;
             if insn.flow == Flow::Probe {
                 self.check_probe(overwritten, at)?;
             } else if overwritten != 0 {
@@ -149,14 +162,6 @@ impl Walker<'_, '_> {
             {
                 return Err(Mismatch::at(at, "the mark for indirect branches is missing"));
             }
-            // A function that is one jump has a stub that looks like a patched reference.
-            let source = claim.from.old;
-            let is_peer = is_own
-                || rewrite.images.old.is_code(source)
-                    && self.decoder.decode(rewrite.images.old, source).flow == Flow::Jump;
-            let peers: Vec<_> = old_route().chain(is_peer.then_some(source)).collect();
-            let is_start =
-                rewrite.runtime_data.is_some() && claim.from == rewrite.images.map(ElfFile::entry_point);
             self.check_passed_frame(insn, &peers, is_start)
                 .map_err(|cause| Mismatch::at(at, cause).from(claim.from))?;
         }
