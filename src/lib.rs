@@ -41,7 +41,6 @@ pub use base::error::{Error, Result};
 pub use base::options::{BlockOrder, BuildId, FunctionOrder, HostOptions, Options};
 
 use base::{SideFile, Stopwatch};
-use debug::DebugInfo;
 use elf::{Image, Plan};
 use emit::{Emitted, SymbolEdits};
 use layout::Layout;
@@ -105,7 +104,6 @@ fn run(image: Image, options: &Options) -> Result<Output> {
     };
     let dependencies =
         profiles.dependencies.iter().cloned().chain(debug_file.map(|file| file.path)).collect();
-    let debug = clock.stage("read debug info", || DebugInfo::read(&image, &options.host));
 
     let Moves { bodies, startup, counters, mut account, warnings } =
         match (options.shuffle, &options.instrument) {
@@ -123,7 +121,7 @@ fn run(image: Image, options: &Options) -> Result<Output> {
     let layout =
         clock.stage("assign addresses", || Layout::new(&program, &plan, options, bodies, startup))?;
     account.left.extend(&layout.withdrawn);
-    let debug = clock.stage("update debug info", || debug.update(&program, &layout))?;
+    let debug = clock.stage("update debug info", || debug::update(&program, &layout, &options.host))?;
     let bytes = image.bytes;
     let stamp = account.stamp(&program, &layout, options);
     let Emitted { image, symbols } = clock

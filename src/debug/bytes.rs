@@ -5,15 +5,55 @@ use std::ops::Range;
 use gimli::leb128::write::Leb128;
 use gimli::{Format, LittleEndian, Reader};
 
-use super::Result;
+use super::fault::Result;
+use crate::elf::integer;
 
 pub type Slice<'a> = gimli::EndianSlice<'a, LittleEndian>;
+
+/// Where a number lies in some bytes. Sections of 4 GiB are refused, so that these stay small.
+#[derive(Clone, Copy, Debug)]
+pub struct Field {
+    pub offset: u32,
+    pub len: u8,
+}
+
+impl Field {
+    pub fn new(offset: usize, len: impl Into<usize>) -> Field {
+        Field { offset: offset as u32, len: len.into().min(8) as u8 }
+    }
+
+    pub fn range(self) -> Range<usize> {
+        self.offset as usize..self.offset as usize + usize::from(self.len)
+    }
+
+    /// The same field, once its bytes follow `distance` others.
+    pub fn after(self, distance: usize) -> Field {
+        Field::new(self.offset as usize + distance, self.len)
+    }
+
+    pub fn get(self, bytes: &[u8]) -> Option<u64> {
+        bytes.get(self.range()).map(|field| integer(field, false))
+    }
+
+    pub fn set(self, bytes: &mut [u8], value: u64) {
+        store(&mut bytes[self.range()], value);
+    }
+}
 
 /// Reads a section from `offset` on.
 pub fn reader(section: &[u8], offset: usize) -> Result<Slice<'_>> {
     let mut reader = Slice::new(section, LittleEndian);
     reader.skip(offset)?;
     Ok(reader)
+}
+
+pub fn string_at(section: &[u8], offset: u64) -> Option<&[u8]> {
+    Some(reader(section, offset as usize).ok()?.read_null_terminated_slice().ok()?.slice())
+}
+
+/// The size of a reference to an entry of any unit.
+pub fn reference_len(encoding: gimli::Encoding) -> u8 {
+    if encoding.version == 2 { encoding.address_size } else { encoding.format.word_size() }
 }
 
 /// The extent of the table at `offset`, which starts with its length.
@@ -58,6 +98,7 @@ pub trait Push {
     fn push_fixed(&mut self, value: u64, len: usize);
     fn push_unsigned(&mut self, value: u64);
     fn push_signed(&mut self, value: i64);
+    fn push_string(&mut self, text: &[u8]);
 }
 
 impl Push for Vec<u8> {
@@ -74,5 +115,10 @@ impl Push for Vec<u8> {
 
     fn push_signed(&mut self, value: i64) {
         self.extend_from_slice(Leb128::signed(value).bytes());
+    }
+
+    fn push_string(&mut self, text: &[u8]) {
+        self.extend_from_slice(text);
+        self.push(0);
     }
 }

@@ -140,22 +140,6 @@ impl Image<'_> {
         relocation
     }
 
-    /// Those `-q` relocations of a debug section that are against one of the sections `targets`. They are most
-    /// of a file, so they are read only on demand.
-    pub fn debug_relocations(&self, subject: usize, targets: &[usize]) -> Result<Vec<Relocation>> {
-        let applies =
-            |section: &&Section| section.is_emitted_relocations() && section.info as usize == subject;
-        let is_wanted =
-            |relocation: &Relocation| relocation.symbol.section.is_some_and(|at| targets.contains(&at));
-        let mut wanted = Vec::new();
-        for section in self.sections.iter().filter(applies).filter(|_| self.has_emitted_relocations()) {
-            let table = emitted(section)?;
-            wanted
-                .par_extend(table.par_iter().map(|rela| self.resolve(&self.symbols, rela)).filter(is_wanted));
-        }
-        Ok(wanted)
-    }
-
     /// The loader's RELA relocations, each with the address at which its addend is stored.
     pub fn dynamic_relocations(&self) -> Result<Vec<(Relocation, u64)>> {
         let mut all = Vec::new();

@@ -26,4 +26,4 @@ pub use finished::Layout;
 pub use functions::{order_functions, shuffle_functions};
 pub use home::vacated;
 pub use lower::lower;
-pub use map::{AddressMap, FunctionMap, Piece, Role, Span};
+pub use map::{AddressMap, FunctionMap, InlinedCopy, Piece, Role, Span};

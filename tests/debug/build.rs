@@ -35,6 +35,46 @@ impl Build {
         Ok(build)
     }
 
+    /// Each line is a compiler, a source and flags. The first one's compiler links, with its linker flags.
+    pub fn of_sources(arch: &'static str, lines: [&str; 2]) -> Result<Build> {
+        let build = Build::empty(&lines.concat(), arch)?;
+        build.compile_each(lines)?.args(Host::Lld.plain()).args(["-Wl,-q", "-o", "plain"]).finish()?;
+        Ok(build)
+    }
+
+    /// Returns the command that links the objects.
+    pub fn compile_each(&self, lines: [&str; 2]) -> Result<Command> {
+        let [first, second] = lines.map(|line| Vec::from_iter(line.split(' ')));
+        let driver = |words: &[&str]| {
+            let mut driver = compiler(words[0], self.arch, false);
+            driver.current_dir(&self.folder).args(["-O2", "-g"]).args(&words[2..]);
+            driver
+        };
+        for (words, object) in [(&first, "first.o"), (&second, "second.o")] {
+            driver(words).arg("-c").arg(source(words[1])).args(["-o", object]).finish()?;
+        }
+        let mut link = driver(&first);
+        link.args(["first.o", "second.o"]);
+        Ok(link)
+    }
+
+    /// Links the objects of [`Self::compile_each`] as `output`, with a profile that the first call records.
+    pub fn optimize(&self, host: Host, output: &str, flags: &[&str]) -> Result<PathBuf> {
+        let link = |output: &str| {
+            let mut link = compiler("gcc", self.arch, false);
+            link.current_dir(&self.folder).args(["first.o", "second.o", "-o", output]).args(host.hosted());
+            link
+        };
+        let profile = self.folder.join("profile");
+        if !profile.exists() {
+            link("counting").arg(format!("-Wl,--hotlink-instrument={}", profile.display())).finish()?;
+            target_program(self.arch, &self.folder.join("counting")).finish()?;
+        }
+        let ended = link(output).arg("-Wl,--hotlink-profile=profile").args(flags).finish()?;
+        ensure!(ended.stderr.is_empty(), "{}", text(&ended.stderr));
+        Ok(self.folder.join(output))
+    }
+
     /// Returns the command that links the objects.
     pub fn compile(&self, line: &str) -> Result<Command> {
         let words: Vec<&str> = line.split(' ').collect();

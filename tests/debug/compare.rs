@@ -3,17 +3,15 @@
 //! An instruction is known by its text without numbers, and described by its inline stack and by all the
 //! scopes, locations and call sites that cover it. Each of the plain link's must be found again, as often.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fs::{self, File};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use gimli::{AttributeValue, Dwarf, DwarfPackage, EndianSlice, LittleEndian, SectionId, UnitRef};
-use object::{Object, ObjectSection};
 use regex::Regex;
 
 use crate::build::llvm;
+use crate::cover::Cover;
 use crate::support::{Run, text};
 
 /// What a rewrite may drop, add or replace: jumps, padding, and the parts of a pc-relative address or a dispatch.
@@ -42,6 +40,16 @@ pub fn check(plain: &Path, rewritten: &Path) -> Result<()> {
         before.len(),
         &lost[..lost.len().min(3)]
     );
+    check_entries(plain, rewritten)
+}
+
+/// Checks what holds whatever became of the code: no entry is lost or names another than before, and
+/// `llvm-dwarfdump --verify` finds nothing new.
+pub fn check_entries(plain: &Path, rewritten: &Path) -> Result<()> {
+    let context = || rewritten.display().to_string();
+    let (before, after) = (Cover::of(plain)?.entries, Cover::of(rewritten).with_context(context)?.entries);
+    let lost = before.iter().find(|&(entry, count)| after.get(entry) < Some(count));
+    ensure!(lost.is_none(), "{}: lost {lost:?}", context());
 
     let (known, found) = (errors(plain)?, errors(rewritten)?);
     for (error, count) in &found {
@@ -109,102 +117,4 @@ pub fn describe(file: &Path) -> Result<Vec<(String, u64)>> {
         (format!("{} {covers:x?} {stack}", shape.trim()), *start)
     };
     Ok(copied.into_iter().zip(answers.split("\n\n")).map(describe).collect())
-}
-
-type Slice = EndianSlice<'static, LittleEndian>;
-
-/// From each address on, the sum of the hashes of all that covers it.
-#[derive(Default)]
-struct Cover(BTreeMap<u64, u64>);
-
-/// Returns a file's sections by name.
-fn load(path: &Path) -> Result<impl Fn(Option<&str>) -> Result<Slice> + use<>> {
-    let mut objcopy = llvm("objcopy");
-    let bytes = objcopy.arg("--decompress-debug-sections").arg(path).arg("-").finish()?.stdout;
-    let file = object::File::parse(&*bytes.leak())?;
-    Ok(move |name: Option<&str>| {
-        let section = file.sections().filter(|section| section.name().ok() == name).last();
-        Ok(Slice::new(section.map_or(Ok(&[][..]), |section| section.data())?, LittleEndian))
-    })
-}
-
-impl Cover {
-    fn of(path: &Path) -> Result<Cover> {
-        let sections = load(path)?;
-        let dwarf = Dwarf::load(|id: SectionId| sections(Some(id.name())))?;
-        let package = Some(path.with_extension("dwp")).filter(|path| path.exists()).map(|path| {
-            let sections = load(&path)?;
-            DwarfPackage::load(|id: SectionId| sections(id.dwo_name()), sections(None)?)
-        });
-        let (package, mut cover, mut headers) = (package.transpose()?, Cover::default(), dwarf.units());
-        while let Some(header) = headers.next()? {
-            let unit = dwarf.unit(header)?;
-            cover.add_unit(unit.unit_ref(&dwarf))?;
-            let Some((id, name)) = unit.dwo_id.zip(unit.dwo_name()?) else { continue };
-            let split = if let Some(package) = &package {
-                package.find_cu(id, &dwarf)?.context("a unit is not in the package")?
-            } else {
-                let sections = load(&path.with_file_name(dwarf.attr_string(&unit, name)?.to_string()?))?;
-                let mut split = Dwarf::load(|id: SectionId| sections(id.dwo_name()))?;
-                split.make_dwo(&dwarf);
-                split
-            };
-            let mut headers = split.units();
-            while let Some(header) = headers.next()? {
-                let mut split_unit = split.unit(header)?;
-                split_unit.copy_relocated_attributes(&unit);
-                cover.add_unit(split_unit.unit_ref(&split))?;
-            }
-        }
-        let mut sum = 0u64;
-        for step in cover.0.values_mut() {
-            sum = sum.wrapping_add(*step);
-            *step = sum;
-        }
-        Ok(cover)
-    }
-
-    fn add_unit(&mut self, unit: UnitRef<Slice>) -> Result<()> {
-        let mut entries = unit.entries();
-        while let Some(entry) = entries.next_dfs()? {
-            let mut ranges = unit.die_ranges(entry)?;
-            while let Some(range) = ranges.next()? {
-                self.add(range.begin, range.end, entry.offset());
-            }
-            for attribute in entry.attrs() {
-                let is_return = attribute.name() == gimli::DW_AT_call_return_pc
-                    || (attribute.name(), entry.tag()) == (gimli::DW_AT_low_pc, gimli::DW_TAG_GNU_call_site);
-                if let Some(address) = unit.attr_address(attribute.value())?.filter(|_| is_return) {
-                    self.add(address.saturating_sub(1), address, entry.offset());
-                }
-                if let list @ (AttributeValue::LocationListsRef(_) | AttributeValue::DebugLocListsIndex(_)) =
-                    attribute.value()
-                {
-                    let mut locations = unit.attr_locations(list)?.context("a list")?;
-                    while let Some(location) = locations.next()? {
-                        self.add(
-                            location.range.begin,
-                            location.range.end,
-                            (entry.offset(), location.data.0.slice()),
-                        );
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn add(&mut self, start: u64, end: u64, fact: impl Hash) {
-        let mut hasher = DefaultHasher::new();
-        fact.hash(&mut hasher);
-        let is_discarded = start <= 1;
-        for (address, step) in [(start, hasher.finish()), (end, hasher.finish().wrapping_neg())] {
-            let sum = self.0.entry(address).or_default();
-            *sum = sum.wrapping_add(if is_discarded { 0 } else { step });
-        }
-    }
-
-    fn at(&self, address: u64) -> u64 {
-        self.0.range(..=address).next_back().map_or(0, |(_, sum)| *sum)
-    }
 }

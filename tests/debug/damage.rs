@@ -19,7 +19,7 @@ pub fn extent(file: &[u8], name: &str) -> Result<Range<usize>> {
 }
 
 #[test]
-fn a_malformed_unit_is_named_unless_it_is_not_read() -> Result<()> {
+fn a_malformed_unit_is_named() -> Result<()> {
     let build = Build::new("x86_64", Host::Lld, "clang scopes.c")?;
     let mut file = fs::read(&build.plain)?;
     let end = extent(&file, ".debug_info")?.end;
@@ -30,16 +30,16 @@ fn a_malformed_unit_is_named_unless_it_is_not_read() -> Result<()> {
     assert!(warnings.lines().count() == 1 && warnings.contains("other.c (the unit at 0x"), "{warnings}");
     let place = llvm("symbolizer").arg("--obj").arg(shuffled).arg("classify").succeed()?;
     assert!(place.contains("scopes.c:"), "{place}");
-    assert_eq!(build.rewrite(&["--shuffle=1", "--skip=^(other|unused)$"])?.1, "");
     Ok(())
 }
 
 #[test]
 fn random_damage() -> Result<()> {
-    let options = hotlink::Options::try_parse_from(["--shuffle=1", "--threads=1"])?;
+    let options =
+        hotlink::Options::try_parse_from(["--shuffle=1", "--threads=1", "--inline-small-functions"])?;
     for line in [
         "gcc scopes.c -gdwarf-4 -g3 -Wl,--gdb-index",
-        "clang scopes.c -fno-asynchronous-unwind-tables -gdwarf-aranges",
+        "clang scopes.c -fno-asynchronous-unwind-tables -gdwarf-aranges -gpubnames",
     ] {
         let file = fs::read(Build::new("x86_64", Host::Lld, line)?.plain)?;
         let parsed = object::File::parse(&*file)?;

@@ -1,11 +1,11 @@
 //! Every instruction keeps its description, whoever wrote the DWARF and in whatever form.
 
-use std::fs;
+use std::collections::HashSet;
 
 use anyhow::Result;
 
 use crate::build::{Build, source};
-use crate::damage::extent;
+use crate::compare::describe;
 use crate::support::{ARCHES, COMPILERS, Host, PROJECT, Run, command, command_with_limit};
 
 fn on_each_arch(line: &str) -> Result<()> {
@@ -126,21 +126,48 @@ fn ripgrep() -> Result<()> {
 }
 
 #[test]
-fn lists_close_up_where_relocations_name_their_references() -> Result<()> {
-    for (line, lists) in [("gcc scopes.c", ".debug_loclists"), ("clang scopes.c -gdwarf-4", ".debug_loc")] {
-        let build = Build::new("x86_64", Host::Lld, line)?;
-        let size_of_lists = || -> Result<usize> {
-            // The first unit's lists grow, and the second's follow them.
-            let shuffled = build.shuffle(&["--skip=^(other|unused)$"])?;
-            crate::compare::check(&build.plain, &shuffled)?;
-            Ok(extent(&fs::read(shuffled)?, lists)?.len())
-        };
-        let closed_up = size_of_lists()?;
-        let mut file = fs::read(&build.plain)?;
-        let relocations = extent(&file, ".rela.debug_info")?;
-        file[relocations].chunks_exact_mut(24).for_each(|relocation| relocation[16] ^= 1);
-        fs::write(&build.plain, file)?;
-        assert!(closed_up < size_of_lists()?, "{line}: wrong addends were trusted, or right ones were not");
+fn references_between_units_follow_their_entries() -> Result<()> {
+    Build::new("x86_64", Host::Gnu, "gcc scopes.c -flto -flto-partition=max")?.check()
+}
+
+#[test]
+fn input_that_dwz_has_compressed() -> Result<()> {
+    let build = Build::new("x86_64", Host::Gnu, "gcc containers.cpp")?;
+    command("dwz").arg(&build.plain).finish()?;
+    build.check()
+}
+
+#[test]
+fn expressions_that_name_entries() -> Result<()> {
+    for (version, operations) in [(5, "DW_OP_"), (4, "DW_OP_GNU_")] {
+        // The second unit keeps its bytes in one of the outputs, and only moves.
+        let build = Build::of_sources(
+            "x86_64",
+            [&format!("gcc other.c -gdwarf-{version}"), &format!("gcc operations.c -gdwarf-{version}")],
+        )?;
+        let dump = command("readelf").arg("--debug-dump=info,loc").arg(&build.plain).succeed()?;
+        for name in ["implicit_pointer", "regval_type", "convert"] {
+            assert!(dump.contains(&format!("{operations}{name}")), "{name}");
+        }
+        build.check()?;
+        crate::compare::check(&build.plain, &build.shuffle(&["--skip=^(main|average)$"])?)?;
     }
     Ok(())
+}
+
+#[test]
+fn copies_of_code_that_stays() -> Result<()> {
+    let build = Build::empty("", "x86_64")?;
+    build.compile("gcc scopes.c -Og")?.args(["-o", "plain"]).finish()?;
+    let shuffled = build.shuffle(&[])?;
+    crate::compare::check_entries(&build.plain, &shuffled)?;
+    let known: HashSet<_> = describe(&build.plain)?.into_iter().map(|(description, _)| description).collect();
+    let old_end = describe(&build.plain)?.last().map(|(_, address)| *address);
+    let mut copies = describe(&shuffled)?;
+    copies.retain(|(description, address)| Some(*address) > old_end && description.contains("scopes.c"));
+    assert!(
+        copies.len() > 50 && copies.iter().all(|(description, _)| known.contains(description)),
+        "{copies:#x?}"
+    );
+    crate::gdb::check(&build, &build.plain, &shuffled).map(drop)
 }

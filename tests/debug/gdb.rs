@@ -11,7 +11,7 @@ use regex::Regex;
 use crate::build::{Build, source};
 use crate::support::{ARCHES, COMPILERS, Host, Run, command, command_with_limit};
 
-fn run(build: &Build, program: &Path, script: &str) -> Result<String> {
+pub fn run(build: &Build, program: &Path, script: &str) -> Result<String> {
     let (mut start, mut qemu) = ("starti".to_string(), None);
     if build.arch != std::env::consts::ARCH {
         let (root, socket) = (format!("/usr/{}-linux-gnu", build.arch), build.folder.join("socket"));

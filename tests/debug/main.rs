@@ -3,10 +3,13 @@
 mod build;
 mod compare;
 mod containers;
+mod cover;
 mod damage;
 mod duplicates;
 mod formats;
 mod gdb;
+mod inlining;
+mod same_code;
 #[path = "../support/mod.rs"]
 mod support;
 mod tables;

@@ -1,11 +1,13 @@
 //! The one map between old and new addresses. Unwind tables, symbols and debug information derive from it.
 
 mod lookup;
+mod pieces;
 mod unwind;
 
 use std::ops::Range;
 
-pub use lookup::{AddressMap, Piece, Role};
+pub use lookup::AddressMap;
+pub use pieces::{InlinedCopy, Piece, Role};
 
 use crate::ir::Origin;
 use crate::layout::{Body, Content, Part};
