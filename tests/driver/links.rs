@@ -166,6 +166,23 @@ fn a_forgotten_value_does_not_take_one_of_the_linkers_words() -> Result<()> {
 }
 
 #[test]
+fn a_host_without_relocations_is_served() -> Result<()> {
+    let project = Project::new("no-relocations")?;
+    for (name, is_known) in [("wild", true), ("picky-ld", false)] {
+        let refusing = r#"case $* in *--emit-relocs*) echo no such option >&2; exit 1 ;; esac; exec ld "$@""#;
+        project.write_script(name, refusing)?;
+        let options =
+            format!("-Wl,--hotlink-linker=./{name},--hotlink-profile=app.fdata,--hotlink-report=report.json");
+        let messages = text(&project.link(Host::Gnu).args([&options, "-s"]).finish()?.stderr);
+        assert_eq!(messages.is_empty(), is_known, "{messages}");
+        assert_eq!(messages.contains("app: the linker fails when -q is added"), !is_known, "{messages}");
+        assert!(support::read_report(&project.path("report.json"))?["functions"]["moved"].as_u64() > Some(1));
+        project.expect_answer("app")?;
+    }
+    Ok(())
+}
+
+#[test]
 fn link_time_optimization() -> Result<()> {
     for arch in support::ARCHES {
         let project = Project::for_arch(&format!("lto-{arch}"), arch)?;

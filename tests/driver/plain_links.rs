@@ -123,14 +123,14 @@ fn version_questions_reach_the_host() -> Result<()> {
 }
 
 #[test]
-fn a_host_that_fails_only_with_relocations_does_not_break_a_build() -> Result<()> {
+fn a_host_that_fails_only_with_our_options_does_not_break_a_build() -> Result<()> {
     let project = Project::new("touchy-host")?;
     project
-        .write_script("touchy-lld", r#"case $* in *--emit-relocs*) exit 3 ;; esac; exec ld.lld-22 "$@""#)?;
+        .write_script("touchy-lld", r#"case $* in *--build-id=0x*) exit 3 ;; esac; exec ld.lld-22 "$@""#)?;
     let linker = "-Wl,--hotlink-linker=./touchy-lld";
     assert_mentions(
         &link_both_ways(&project, Host::Lld, &[], &[linker], "--hotlink-shuffle=1")?,
-        &["when -q is added"],
+        &["options that hotlink adds"],
     );
     project.link(Host::Lld).args([linker, SHUFFLE]).fail().map(drop)
 }

@@ -19,10 +19,9 @@ use super::name::Flavor;
 use crate::driver::interrupt::Temporary;
 use crate::driver::messages::{ChildFailed, warn};
 
-/// The line's arguments, changed to keep relocations and to leave a blank build ID.
+/// The line's arguments, changed to leave a blank build ID and to go well with `-q`.
 pub fn arguments(host: &Host, line: &LinkLine, build_id_size: usize) -> Result<Vec<OsString>> {
     let mut arguments = line.kept.clone();
-    arguments.push("--emit-relocs".into());
     arguments.push(format!("--build-id=0x{}", "00".repeat(build_id_size)).into());
     // That optimization retargets calls and zeroes the relocations of debug sections.
     if line.may_shortcut_branches && host.is_lld_with("--no-branch-to-branch")? {
@@ -43,9 +42,15 @@ pub fn arguments(host: &Host, line: &LinkLine, build_id_size: usize) -> Result<V
 }
 
 /// A line such as `ld -v` gives no image.
-pub fn image(host: &Host, line: &LinkLine, arguments: &[OsString]) -> Result<Option<Image>> {
+pub fn image(
+    host: &Host,
+    line: &LinkLine,
+    arguments: &[OsString],
+    messages: Messages,
+) -> Result<Option<Image>> {
     let output = &*line.output;
-    if let Some(lld) = host.built_in {
+    // The built-in lld can neither be silenced nor run twice, so a second link goes to a child.
+    if let Some(lld) = host.built_in.filter(|_| messages == Messages::Shown) {
         let memory = memory_file(MemfdFlags::CLOEXEC)?;
         return match (lld.link)(&with_output(arguments, output), Some(&memory)) {
             0 => Image::whole(&memory, output.into()),
@@ -53,11 +58,11 @@ pub fn image(host: &Host, line: &LinkLine, arguments: &[OsString]) -> Result<Opt
         };
     }
     let image = match host.flavor {
-        _ if line.uses_output_name => return under_real_name(host, arguments, output, Messages::Shown),
-        Flavor::Gnu => in_temporary_file(host, arguments, output)?,
+        _ if line.uses_output_name => return under_real_name(host, arguments, output, messages),
+        Flavor::Gnu => in_temporary_file(host, arguments, output, messages)?,
         // mold closes its standard output after the image.
-        Flavor::Mold if line.prints_afterwards => in_temporary_file(host, arguments, output)?,
-        Flavor::Lld | Flavor::Mold => on_standard_output(host, arguments)?,
+        Flavor::Mold if line.prints_afterwards => in_temporary_file(host, arguments, output, messages)?,
+        Flavor::Lld | Flavor::Mold => on_standard_output(host, arguments, messages)?,
     };
     if image.as_ref().is_some_and(Image::holds_its_name) {
         drop(image);
@@ -67,19 +72,27 @@ pub fn image(host: &Host, line: &LinkLine, arguments: &[OsString]) -> Result<Opt
 }
 
 /// Traces and version lines share that stream with the image.
-fn on_standard_output(host: &Host, arguments: &[OsString]) -> Result<Option<Image>> {
+fn on_standard_output(host: &Host, arguments: &[OsString], messages: Messages) -> Result<Option<Image>> {
     let memory = memory_file(MemfdFlags::CLOEXEC)?;
-    let ran = host.run(&with_output(arguments, Path::new("-")), Messages::Shown, Some(&memory));
+    let ran = host.run(&with_output(arguments, Path::new("-")), messages, Some(&memory));
     let (image, text) = Image::among_text(&memory)?;
-    io::stdout().write_all(&text)?;
+    if messages == Messages::Shown {
+        io::stdout().write_all(&text)?;
+    }
     ran.map(|()| image)
 }
 
-fn in_temporary_file(host: &Host, arguments: &[OsString], output: &Path) -> Result<Option<Image>> {
+fn in_temporary_file(
+    host: &Host,
+    arguments: &[OsString],
+    output: &Path,
+    messages: Messages,
+) -> Result<Option<Image>> {
     let folder = Temporary::folder()?;
     // GNU ld names symbol versions after the last component.
     let path = folder.join(output.file_name().unwrap_or(OsStr::new("a.out")));
-    in_file(host, arguments, &path, Messages::Renamed { from: &path, to: output })
+    let renamed = Messages::Renamed { from: &path, to: output };
+    in_file(host, arguments, &path, if messages == Messages::Shown { renamed } else { messages })
 }
 
 fn under_real_name(

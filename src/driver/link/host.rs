@@ -117,6 +117,11 @@ impl Host {
         }
     }
 
+    /// wild is known to lack `-q`. Of any other host, that is learnt by trying.
+    pub fn can_keep_relocations(&self) -> bool {
+        !self.program.file_name().is_some_and(|name| name == "wild" || name == "ld.wild")
+    }
+
     pub fn is_lld_with(&self, option: &str) -> Result<bool> {
         if self.flavor != Flavor::Lld {
             return Ok(false);

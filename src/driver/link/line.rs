@@ -115,9 +115,6 @@ impl LinkLine {
                 self.delegated.push(format!("{PREFIX}threads={text}").into());
             }
 
-            ("retain-symbols-file", _) if flavor == Flavor::Mold => {
-                self.unserved = Some("mold cannot keep relocations under --retain-symbols-file".into());
-            }
             _ if uses_output_name(name, text, flavor) => self.uses_output_name = true,
             _ if makes_no_program(name, text) => {
                 self.unserved = Some(format!("{} was given", words[0].display()));

@@ -126,7 +126,7 @@ impl Link {
         let room = room::arguments(host.flavor, line, &job.options, &scratch)?;
         // What reading the profile took would otherwise add to the linker's peak.
         release_memory();
-        let image = match self.image(&arguments, &room, &scratch) {
+        let image = match self.image(&arguments, &room) {
             Ok(Some(image)) => image,
             Ok(None) => return Ok(()),
             Err(error) => return listings.salvage_map().and_then(|()| self.recover(error)),
@@ -144,20 +144,33 @@ impl Link {
         library::commit(&line.output, &output, batch)
     }
 
-    /// The room lies between code and data, which is too far for some programs, as in AArch64's tiny code model.
-    fn image(&self, arguments: &[OsString], room: &[OsString], scratch: &Scratch) -> Result<Option<Image>> {
+    /// Links with relocations and the room for new code. If the host fails only for one of those, it goes without.
+    fn image(&self, arguments: &[OsString], room: &[OsString]) -> Result<Option<Image>> {
         let Self { line, host, .. } = self;
-        capture::image(host, line, &[arguments, room].concat()).or_else(|error| {
-            let trial = [arguments, &["-o".into(), scratch.path("trial")?.into()]].concat();
-            if room.is_empty() || host.run(&trial, Messages::Hidden, None).is_err() {
-                return Err(error);
-            }
-            let output = line.output.display();
+        let link =
+            |more: &[OsString], messages| capture::image(host, line, &[arguments, more].concat(), messages);
+        let relocations = host.can_keep_relocations().then(|| OsString::from("--emit-relocs"));
+        let error = match link(&[relocations.as_slice(), room].concat(), Messages::Shown) {
+            Ok(image) => return Ok(image),
+            Err(error) => error,
+        };
+        if link(&[], Messages::Hidden).is_err() {
+            return Err(error);
+        }
+        let output = line.output.display();
+        // The room lies between code and data, which is too far for some programs, as in AArch64's tiny code model.
+        if !room.is_empty()
+            && let Ok(image) = link(relocations.as_slice(), Messages::Hidden)
+        {
             note(&format!(
                 "{output}: those errors came from the room for new code, which gets its own segment instead"
             ));
-            capture::image(host, line, arguments)
-        })
+            return Ok(image);
+        }
+        note(&format!(
+            "{output}: the linker fails when -q is added, so its hot code is copied, which gains less"
+        ));
+        link(&[], Messages::OnlyOnFailure)
     }
 
     /// A setting for a whole build must not break a link that only our additions upset.
@@ -165,12 +178,12 @@ impl Link {
         let Self { request, line, host } = self;
         let may_be_plain = !request.has_own_options() && !request.expects(&line.output);
         if may_be_plain && host.run(&request.plain, Messages::Hidden, None).is_ok() {
-            note_plain_link(&line.output, "the linker fails when -q is added");
+            note_plain_link(&line.output, "the linker fails with the options that hotlink adds");
             Ok(())
         } else if let Some(crash) = error.downcast_ref::<Crash>() {
             print_error(&format!(
-                "cannot link {}: {crash}; hotlink adds -q to the link, so if that is the cause, \
-                 use a newer linker, or another with -fuse-ld= or --hotlink-linker=",
+                "cannot link {}: {crash}; hotlink adds -q to the link, but the linker fails without it too; \
+                 use a newer one, or another with -fuse-ld= or --hotlink-linker=",
                 line.output.display()
             ));
             Err(ChildFailed::from(crash.status).into())

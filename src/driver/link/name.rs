@@ -10,8 +10,13 @@ pub const MACHINES: [(&str, &[&str]); 3] = [
     ("riscv64-linux-gnu", &["elf64lriscv", "elf64lriscv_lp64", "elf64lriscv_lp64f"]),
 ];
 
-const STEMS: [(&str, Flavor); 4] =
-    [("ld", Flavor::Gnu), ("ld.bfd", Flavor::Gnu), ("ld.lld", Flavor::Lld), ("ld.mold", Flavor::Mold)];
+const STEMS: [(&str, Flavor); 5] = [
+    ("ld", Flavor::Gnu),
+    ("ld.bfd", Flavor::Gnu),
+    ("ld.lld", Flavor::Lld),
+    ("ld.mold", Flavor::Mold),
+    ("ld.wild", Flavor::Gnu),
+];
 
 /// A compiler passes over a folder that lacks the name it wants, so the folder has names for releases to come.
 const LLD_VERSIONS: std::ops::RangeInclusive<u32> = 11..=32;

@@ -18,7 +18,7 @@ const TAKE_VALUES: &str = "o output m O oformat dependency-file thread-count Map
 /// GNU ld takes any beginning of a long option that no other option has. The `|` ends the shortest one.
 const ABBREVIATIONS: &str = "outp|ut out-|implib of|ormat strip-a|ll strip-de|bug discard-a|ll emi|t-relocs \
     relo|catable depe|ndency-file Ma|p bu|ild-id sc|ript default-sc|ript version-s|cript hel|p son|ame ent|ry \
-    wr|ap library-|path rpath-|link dynamic-link|er plugin-|opt force-e|xe-suffix no-eh|-frame-hdr eh|-frame-hdr";
+    wr|ap library-|path rpath-|link dynamic-link|er plugin-|opt force-e|xe-suffix";
 
 /// An option with its value, or an input file.
 pub struct Argument<'a> {

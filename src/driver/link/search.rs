@@ -20,6 +20,7 @@ pub fn namesake(name: LinkerName, triple: Option<&str>) -> Result<PathBuf> {
     // lld and mold serve every machine under one name.
     let universal = || anywhere(whole).or_else(|| anywhere(native));
     let found = match flavor {
+        _ if native == "ld.wild" => universal().or_else(|| in_path("wild")),
         Flavor::Gnu => in_toolchain(whole)
             .or_else(|| in_path(&format!("{}-{whole}", triple?)))
             .or_else(|| in_path(whole)),
