@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use super::{Counts, folder_size, under};
 use crate::Workshop;
-use crate::support::{ARCHES, HOTLINK, Run, command};
+use crate::support::{ARCHES, HOTLINK, Run, command, text};
 
 /// How many slabs a fresh profile has after a run of `confined.c`.
 fn slabs_after(shop: &Workshop, run: &mut Command) -> Result<u64> {
@@ -181,5 +181,32 @@ fn start_up_code_unwinds_at_every_instruction() -> Result<()> {
             assert!(rules.contains(&expected.collect::<Vec<_>>().join(" ")), "{options:?} {kind:?}");
         }
     }
+    Ok(())
+}
+
+#[test]
+fn hugify_moves_marked_code_on_a_core_without_bti() -> Result<()> {
+    let shop = Workshop::new("no-bti", "aarch64", "gcc")?;
+    let flags = ["-mbranch-protection=standard", "-Wl,-z,force-bti", "--shuffle=1", "--hugify"];
+    let mut bytes = fs::read(shop.link("lives.c", "app", &flags)?)?;
+    // qemu claims to collapse the pages, so that call's `svc` becomes `mov x0, #-1`.
+    let collapse = [0xd280_0322, 0xd280_1d28, 0xd400_0001].map(u32::to_le_bytes);
+    let at = bytes.windows(12).position(|code| code == collapse.as_flattened()).context("MADV_COLLAPSE")?;
+    bytes[at + 8..at + 12].copy_from_slice(&0x9280_0000_u32.to_le_bytes());
+    fs::write(shop.path("app"), bytes)?;
+
+    let qemu = ["-cpu", "neoverse-n1", "-strace", "-L", "/usr/aarch64-linux-gnu"];
+    let calls = text(&command("qemu-aarch64").args(qemu).arg(shop.path("app")).finish()?.stderr);
+    assert!(calls.contains("PROT_READ|0x10) = -1") && calls.contains("mremap("), "{calls}");
+    Ok(())
+}
+
+#[test]
+fn hugify_starts_in_a_library_without_a_constructor() -> Result<()> {
+    let shop = Workshop::new("huge-library", "riscv64", "gcc")?;
+    shop.link("plugin.c", "lib.so", &["-shared", "-fPIC", "-nostartfiles", "--shuffle=1", "--hugify"])?;
+    shop.link("starts.c", "app", &["-DUSER", "./lib.so"])?;
+    let calls = text(&shop.program("app").env("QEMU_STRACE", "1").finish()?.stderr);
+    assert!(calls.contains("MADV_HUGEPAGE"), "{calls}");
     Ok(())
 }
