@@ -12,7 +12,7 @@ mod thread_jumps;
 
 pub use instrument::{KnownPassages, instrument};
 
-use crate::Options;
+use crate::base::Passes;
 use crate::ir::{Arrangement, Graph};
 use crate::program::{FunctionId, Program};
 use inline::Leaves;
@@ -45,27 +45,40 @@ impl Price {
 /// A function's graph with its counts, and how often it was entered.
 pub type Load<'a> = &'a (dyn Fn(FunctionId) -> Option<(Graph, u64)> + Sync);
 
+/// The passes that run where no option says whether they should.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unasked {
+    All,
+    None,
+}
+
 /// The passes that make code faster, in their order.
 pub struct Optimizer<'a> {
     program: &'a Program<'a>,
-    options: &'a Options,
+    passes: &'a Passes,
+    unasked: Unasked,
     pub price: Price,
     leaves: Leaves<'a>,
 }
 
 impl<'a> Optimizer<'a> {
-    pub fn new(program: &'a Program, options: &'a Options, price: Price, load: Load<'a>) -> Self {
-        Optimizer { program, options, price, leaves: Leaves::new(program, load) }
+    pub fn new(
+        program: &'a Program,
+        passes: &'a Passes,
+        unasked: Unasked,
+        price: Price,
+        load: Load<'a>,
+    ) -> Self {
+        Optimizer { program, passes, unasked, price, leaves: Leaves::new(program, load) }
     }
 
-    /// A shuffle runs only the passes that are asked for.
     fn runs(&self, pass: Option<bool>) -> bool {
-        pass.unwrap_or(self.options.shuffle.is_none())
+        pass.unwrap_or(self.unasked == Unasked::All)
     }
 
     /// Returns how many of the calls to each function it has taken over.
     pub fn before_layout(&self, graph: &mut Graph) -> Vec<(FunctionId, u64)> {
-        let (program, passes) = (self.program, &self.options.passes);
+        let (program, passes) = (self.program, self.passes);
         let mut inlined = Vec::new();
         if self.runs(passes.inline_small_functions) {
             inlined = inline::run(program, &self.leaves, self.price, graph);
@@ -84,10 +97,10 @@ impl<'a> Optimizer<'a> {
     }
 
     pub fn after_layout(&self, graph: &mut Graph, arrangement: &mut Arrangement) {
-        if self.runs(self.options.passes.tail_duplication) {
+        if self.runs(self.passes.tail_duplication) {
             duplicate_tails::run(self.price, graph, &mut arrangement.hot);
         }
-        if self.runs(self.options.passes.align_blocks) {
+        if self.runs(self.passes.align_blocks) {
             align_loops::run(self.price, graph, &arrangement.hot);
         }
     }

@@ -9,7 +9,7 @@ use crate::base::{Reason, Stopwatch};
 use crate::ir::Graph;
 use crate::layout::{self, Body};
 use crate::lift::lift_unless_skipped;
-use crate::passes::{Optimizer, Price, arrange};
+use crate::passes::{Optimizer, Price, Unasked, arrange};
 use crate::profile::{Binding, Loaded, Staleness};
 use crate::program::{FunctionId, Program};
 use crate::report::{Account, ProfileAccount, Stats};
@@ -38,7 +38,7 @@ pub fn optimize<'a>(
         let (entered, _) = binding.annotate(program, &mut graph);
         Some((graph, entered))
     };
-    let optimizer = Optimizer::new(program, options, price, &load);
+    let optimizer = Optimizer::new(program, &options.passes, Unasked::All, price, &load);
     let (mut functions, left) = clock.stage("lift and arrange blocks", || {
         let build = |graph| optimize_function(program, options, &binding, &optimizer, graph);
         each::function(program, options, |id| binding.weight_of(id) > 0, build)

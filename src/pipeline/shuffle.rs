@@ -6,7 +6,7 @@ use crate::base::stamp::Purpose;
 use crate::ir::Graph;
 use crate::layout::{self, Body};
 use crate::lift::lift_unless_skipped;
-use crate::passes::{Optimizer, Price, arrange};
+use crate::passes::{Optimizer, Price, Unasked, arrange};
 use crate::program::Program;
 use crate::report::Account;
 use crate::{Options, Result};
@@ -18,7 +18,7 @@ pub fn shuffle<'a>(
     clock: &mut Stopwatch,
 ) -> Result<Moves<'a>> {
     let load = |id| Some((lift_unless_skipped(program, options, id).ok()?, 0));
-    let optimizer = Optimizer::new(program, options, Price::FREE, &load);
+    let optimizer = Optimizer::new(program, &options.passes, Unasked::None, Price::FREE, &load);
     let build = |mut graph: Graph| {
         optimizer.before_layout(&mut graph);
         let mut arrangement = arrange::shuffled(program, &graph, seed);
