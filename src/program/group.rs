@@ -94,6 +94,7 @@ pub(super) fn functions(
     }
     grouper.add_data(data);
     grouper.add_final_returns(&data.pointers);
+    grouper.add_final_returns(&data.guessed_pointers);
     grouper.pin_bounded_code();
     (grouper.finish(), table_starts)
 }

@@ -31,12 +31,19 @@ struct Site {
 struct Finder<'d> {
     draft: &'d Draft<'d>,
     effects: &'d [Effects],
-    /// By address, the one jump or branch that leads there; `None` if there are several.
+    /// By address, the one jump or branch that leads there; `None` if there are several, or a table does.
     sources: HashMap<u64, Option<usize>>,
 }
 
-pub(super) fn candidates(draft: &Draft, effects: &[Effects], jumps: &[usize]) -> Vec<Candidate> {
-    let (mut sources, mut namers) = (HashMap::default(), HashMap::<u64, usize>::default());
+/// `cases` are the addresses that tables are known to lead to.
+pub(super) fn candidates(
+    draft: &Draft,
+    effects: &[Effects],
+    jumps: &[usize],
+    cases: &HashSet<u64>,
+) -> Vec<Candidate> {
+    let mut sources: HashMap<u64, Option<usize>> = cases.iter().map(|&case| (case, None)).collect();
+    let mut namers = HashMap::<u64, usize>::default();
     for operand in draft.code.operands.iter().filter(|operand| operand.usage != Usage::Page) {
         *namers.entry(operand.target).or_default() += 1;
     }
@@ -76,12 +83,10 @@ impl Finder<'_> {
 
     /// The instructions before one, from the last back, for as long as there is no other way.
     fn path_to(&self, index: usize) -> impl Iterator<Item = Passed<'_>> {
-        let Draft { code, function, program, .. } = self.draft;
+        let Draft { code, program, .. } = self.draft;
         let before = move |&(index, _): &(usize, bool)| {
             let address = code.insns[index].address;
-            let is_named = function.guessed_targets.binary_search(&address).is_ok()
-                || program.entry_at(address).is_some()
-                || self.draft.pads.contains(&address);
+            let is_named = program.entry_at(address).is_some() || self.draft.pads.contains(&address);
             let real =
                 code.insns[..index].iter().rposition(|insn| insn.flow != Flow::Nop).filter(|_| !is_named)?;
             let is_aligned_into =
@@ -103,7 +108,14 @@ impl Finder<'_> {
         let words =
             || constants_from(self.draft.program, address).chunks_exact(8).map(|word| integer(word, false));
         let proven = sites.iter().try_fold(0, |longest: usize, site| Some(longest.max(site.len?)));
-        let len = proven.or_else(|| self.likely_len(address, words()))?;
+        let known = sites.iter().filter_map(|site| site.len).max();
+        let len = match proven {
+            Some(len) => len,
+            None if known.is_some() || self.plainly_starts_at(address) => {
+                self.likely_len(words())?.max(known.unwrap_or(0))
+            }
+            None => return None,
+        };
         let mut table = RawTable::copy(self.draft, address, 0, words().take(len).collect(), usize::MAX)?;
         // A case that looks at the label that it was reached by must get the old one.
         let registers: HashSet<u8> = sites.iter().filter_map(|site| Some(site.target?.0)).collect();
@@ -116,25 +128,28 @@ impl Finder<'_> {
         Some(Candidate { table, jumps, loads, edits: Vec::new() })
     }
 
-    /// With no bound, the table must plainly start at `address`. It then runs on through all of the function's tables,
-    /// which lie side by side, and ends with another function's or with other data.
-    fn likely_len(&self, address: u64, words: impl Iterator<Item = u64>) -> Option<usize> {
-        let Draft { program, function, .. } = self.draft;
-        let is_foreign = |word: u64| {
-            let has_own_table = program
-                .function_at(word)
-                .is_some_and(|id| id != self.draft.id && program.jumps_indirectly(id));
-            word != 0 && (has_own_table || !is_code(program, word))
-        };
-        let before = program.image.integer_at(address.wrapping_sub(8), 8, false).unwrap_or(0);
-        let mut words = words.take(LONGEST_COPY).enumerate().peekable();
-        ((before == 0 || is_foreign(before)) && function.contains(words.peek()?.1)).then_some(())?;
+    /// Whether a word is other data, or an entry in another function's table.
+    fn is_foreign(&self, word: u64) -> bool {
+        let program = self.draft.program;
+        let has_own_table =
+            program.function_at(word).is_some_and(|id| id != self.draft.id && program.jumps_indirectly(id));
+        word != 0 && (has_own_table || !is_code(program, word))
+    }
+
+    fn plainly_starts_at(&self, address: u64) -> bool {
+        let word_at = |address| self.draft.program.image.integer_at(address, 8, false).unwrap_or(0);
+        let before = word_at(address.wrapping_sub(8));
+        (before == 0 || self.is_foreign(before)) && self.draft.function.contains(word_at(address))
+    }
+
+    /// With no bound, the copy runs on through all of the function's tables, which lie side by side.
+    fn likely_len(&self, words: impl Iterator<Item = u64>) -> Option<usize> {
         let (mut len, mut foreign) = (0, 0);
-        for (index, word) in words {
-            foreign += usize::from(is_foreign(word));
+        for (index, word) in words.take(LONGEST_COPY).enumerate() {
+            foreign += usize::from(self.is_foreign(word));
             if foreign > MARGIN {
                 return Some(len);
-            } else if function.contains(word) {
+            } else if self.draft.function.contains(word) {
                 (len, foreign) = (index + 1, 0);
             } else if foreign == 0 {
                 len = index + 1;

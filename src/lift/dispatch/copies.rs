@@ -44,14 +44,27 @@ pub(in crate::lift) fn copy_tables(draft: &mut Draft) -> Result<Dispatches, Reas
     let findings = propagate(draft, &effects, &mut read);
     let mut candidates = relative(draft, &effects, &findings, &read);
     keep_sure_widenings(draft, &effects, &jumps, &mut candidates);
-    candidates.extend(absolute::candidates(draft, &effects, &jumps));
+    // A case may start between a check and its jump, so the cases that a first look finds must be known to the second.
+    let first_look = absolute::candidates(draft, &effects, &jumps, &HashSet::default());
+    let cases =
+        first_look.iter().chain(&candidates).flat_map(|candidate| candidate.table.targets.iter().flatten());
+    let cases: HashSet<u64> = cases.copied().collect();
+    first_look
+        .iter()
+        .flat_map(|candidate| candidate.table.targets.iter().flatten())
+        .for_each(|&case| _ = draft.lead(case));
+    let mut second_look = absolute::candidates(draft, &effects, &jumps, &cases);
+    second_look
+        .iter_mut()
+        .flat_map(|candidate| &mut candidate.table.targets)
+        .for_each(|case| *case = case.filter(|case| cases.contains(case)));
+    candidates.extend(second_look);
     candidates.sort_by_key(|candidate| candidate.table.address);
     candidates.dedup_by_key(|candidate| candidate.table.address);
     draft.labels.clear();
 
     let mut dispatches = Dispatches::default();
     for (number, Candidate { table, jumps, edits, .. }) in candidates.into_iter().enumerate() {
-        table.targets[..table.likely_len].iter().flatten().for_each(|&target| _ = draft.lead(target));
         dispatches.tables.push(table);
         dispatches.jumps.extend(jumps.into_iter().map(|index| (index, Some(number))));
         dispatches.edits.extend(edits);
@@ -128,13 +141,9 @@ pub(super) fn last_to_write(
     index: usize,
     register: Register,
 ) -> Option<usize> {
-    let is_joined = |index: usize| {
-        draft.leaders[index]
-            || draft.function.guessed_targets.binary_search(&draft.code.insns[index].address).is_ok()
-    };
     (0..index)
         .rev()
-        .take_while(|&before| !is_joined(before + 1))
+        .take_while(|&before| !draft.leaders[before + 1])
         .find(|&before| effects[before].clobbers.contains(register))
 }
 

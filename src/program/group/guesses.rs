@@ -50,6 +50,7 @@ impl Grouper<'_> {
         }
         self.add_guessed_distances();
         self.add_guessed_short_pointers();
+        self.add_guessed_returns();
         self.pin_code_made_by_hand();
 
         let mut starts = Vec::new();
@@ -139,6 +140,19 @@ impl Grouper<'_> {
             for target in section.bytes.chunks_exact(4).map(|word| integer(word, false)) {
                 if let Some(index) = extents.index_at(target) {
                     self.notes[index].guessed_targets.push(target);
+                }
+            }
+        }
+    }
+
+    /// A collector's table in `.data` may hold each return address as a distance from the word itself.
+    fn add_guessed_returns(&mut self) {
+        let Program { image, extents, .. } = self.program;
+        for section in image.loaded_sections().filter(|section| section.name == b".data") {
+            for (site, word) in (section.address..).step_by(4).zip(section.bytes.chunks_exact(4)) {
+                let address = site.wrapping_add(integer(word, true));
+                if let Some(index) = extents.index_at(address) {
+                    self.notes[index].suspects.push(Suspect { address, is_likely_a_number: true });
                 }
             }
         }
