@@ -43,10 +43,6 @@ pub(super) fn candidates(
     cases: &HashSet<u64>,
 ) -> Vec<Candidate> {
     let mut sources: HashMap<u64, Option<usize>> = cases.iter().map(|&case| (case, None)).collect();
-    let mut namers = HashMap::<u64, usize>::default();
-    for operand in draft.code.operands.iter().filter(|operand| operand.usage != Usage::Page) {
-        *namers.entry(operand.target).or_default() += 1;
-    }
     for (index, insn) in draft.code.insns.iter().enumerate().filter(|(_, insn)| insn.is_direct()) {
         sources.entry(insn.target).and_modify(|source| *source = None).or_insert(Some(index));
     }
@@ -55,8 +51,6 @@ pub(super) fn candidates(
     for (table, site) in jumps.iter().filter_map(|&jump| finder.site(jump)) {
         by_table.entry(table).or_default().push(site);
     }
-    // Any other reader of the table would get new labels.
-    by_table.retain(|table, sites| namers[table] == sites.len());
     by_table.iter().filter_map(|(&table, sites)| finder.candidate(table, sites)).collect()
 }
 

@@ -58,6 +58,7 @@ pub(in crate::lift) fn copy_tables(draft: &mut Draft) -> Result<Dispatches, Reas
         .iter_mut()
         .flat_map(|candidate| &mut candidate.table.targets)
         .for_each(|case| *case = case.filter(|case| cases.contains(case)));
+    forget_other_readers(draft, &second_look);
     candidates.extend(second_look);
     candidates.sort_by_key(|candidate| candidate.table.address);
     candidates.dedup_by_key(|candidate| candidate.table.address);
@@ -70,6 +71,19 @@ pub(in crate::lift) fn copy_tables(draft: &mut Draft) -> Result<Dispatches, Reas
         dispatches.edits.extend(edits);
     }
     Ok(dispatches)
+}
+
+/// Whatever else reads a table of addresses must go on reading the old one, and get old labels.
+fn forget_other_readers(draft: &mut Draft, candidates: &[Candidate]) {
+    let tables: HashSet<u64> = candidates.iter().map(|candidate| candidate.table.address).collect();
+    let loads = candidates.iter().flat_map(|candidate| &candidate.loads);
+    let readers: HashSet<u64> = loads.map(|&load| draft.code.insns[load].address).collect();
+    for operand in &mut draft.code.operands {
+        if tables.contains(&operand.target) && !readers.contains(&operand.insn) {
+            // Such an operand never follows what it names.
+            operand.usage = Usage::Access;
+        }
+    }
 }
 
 /// The dispatches that add an entry to a base.
