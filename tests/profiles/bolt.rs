@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::app::{App, calls_to, percent};
-use crate::support::{ARCHES, Run};
+use crate::support::{ARCHES, EVERY_PASS, Run};
 use crate::tracer::Trace;
 
 fn traced(name: &str, arch: &'static str) -> Result<App> {
@@ -76,6 +76,20 @@ fn perf2bolt_takes_our_note_and_finds_a_hash_for_every_block() -> Result<()> {
     for profile in ["theirs.fdata", "theirs.yaml"] {
         assert!(percent(&app.optimize("app", &format!("--profile {profile}"))?, "lost") < 1.0, "{profile}");
     }
+    Ok(())
+}
+
+#[test]
+fn llvm_bolt_finds_no_false_edge_in_a_profile_of_inlined_and_shuffled_code() -> Result<()> {
+    let app = App::empty("true-note", "x86_64")?;
+    app.build("app", &["-no-pie", "-DTAIL_CALLS", "-DONLY_C"])?;
+    app.hotlink(&format!("rewrite app -o fast --bat --shuffle 1 {}", EVERY_PASS.replace(',', " ")))
+        .finish()?;
+    app.write("fast.txt", Trace::of(&app, "fast")?.aggregated())?;
+    app.bolt("perf2bolt", "fast -pa -p fast.txt -o theirs.fdata")?;
+    assert_eq!(calls_to(&app.read("theirs.fdata")?, "classify"), 320);
+    let printed = app.bolt("llvm-bolt", "app -o /dev/null -data theirs.fdata -report-stale")?;
+    assert!(!printed.contains("stale"), "{printed}");
     Ok(())
 }
 

@@ -97,6 +97,14 @@ fn a_stripped_program_is_sampled_and_its_profile_serves_with_and_without_symbols
         app.hotlink(&format!("rewrite {input} -o fast --profile {profile} --require 95")).finish()?;
         assert_eq!(app.command("./fast", "1000").succeed()?, app.command("./app", "1000").succeed()?);
     }
+
+    // In a second round, a function that did not move in the first has no symbol either.
+    let hottest = listed.lines().nth(2).and_then(|line| line.split(' ').next_back()).expect("a function");
+    app.hotlink(&format!("rewrite stripped -o fast --bat --profile stripped.data --skip {hottest}"))
+        .finish()?;
+    app.command("perf", &format!("{RECORD} -o fast.data ./fast 10000000")).finish()?;
+    assert!(app.hotlink("profile show fast.data").succeed()?.contains(hottest));
+    app.hotlink("rewrite stripped -o again --profile fast.data --require 95").finish()?;
     Ok(())
 }
 

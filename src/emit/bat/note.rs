@@ -116,7 +116,11 @@ impl Marks<'_> {
         let tail_calls = self.conditional_tail_calls(part);
         let mut expected = None;
         self.block = None;
-        for span in part.spans().filter(|span| !span.origin.is_new()) {
+        for span in part.spans() {
+            if span.origin.is_new() {
+                self.add_new_code(span.new.start);
+                continue;
+            }
             if let Some(outermost) = self.body.inlined.around(span.origin).last() {
                 self.add_inlined(&span, self.first_inlined_call(outermost.call.address));
                 continue;
@@ -133,20 +137,30 @@ impl Marks<'_> {
             let mut needs_mark = !follows;
             for insn in insns.iter().take_while(|insn| insn.address < old.end) {
                 let new = span.project(&insn.range()).start;
-                if let Some(call) = self.inlined_call_before(insn.address) {
+                // A jump to the copy may stand for the call.
+                let own = self.inlined_calls.get(&insn.address).copied();
+                if let Some(call) = own.or_else(|| self.inlined_call_before(insn.address)) {
                     self.add_inlined_insn(self.first_inlined_call(call), new);
                     (needs_mark, expected) = (true, None);
                     continue;
                 }
-                let is_transfer = !matches!(insn.flow, Flow::Next | Flow::Nop | Flow::Mark | Flow::Trap);
                 let is_first =
-                    self.add_insn(insn.address, new, std::mem::take(&mut needs_mark) || is_transfer);
+                    self.add_insn(insn.address, new, std::mem::take(&mut needs_mark) || is_transfer(insn));
                 if let Some(jump) =
                     tail_calls.get(&new).filter(|_| !is_first).and_then(|&to| self.jump_after(insn, to))
                 {
                     self.add_branch(jump, new);
                 }
             }
+        }
+    }
+
+    /// BOLT takes the last mark for the source of an added jump, and wants that to be a transfer or a block's start.
+    fn add_new_code(&mut self, new: u64) {
+        let (Some(block), Some(&(_, input, Kind::Branch))) = (self.block, self.all.last()) else { return };
+        let marked = self.sketch.insn_at(self.sketch.address + u64::from(input));
+        if marked.is_some_and(|index| !is_transfer(&self.sketch.insns[index])) {
+            self.add_branch(self.sketch.insns_of(block)[0].address, new);
         }
     }
 
@@ -247,4 +261,8 @@ impl Marks<'_> {
         });
         Part { address: range.start, entries }
     }
+}
+
+fn is_transfer(insn: &Insn) -> bool {
+    !matches!(insn.flow, Flow::Next | Flow::Nop | Flow::Mark | Flow::Trap)
 }

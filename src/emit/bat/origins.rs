@@ -6,7 +6,7 @@ use crate::base::sorted::overlapping;
 use crate::ir::{Graph, Origin};
 use crate::layout::{Body, Layout, Target};
 use crate::profile::format::origins::{InputRoutine, Origins, Span};
-use crate::profile::names::Names;
+use crate::profile::names::{Names, is_made_up};
 use crate::program::{FunctionId, Program};
 
 /// The output and input address of each place that a call, an indirect jump or the unwinder may go to. `graph` is
@@ -49,7 +49,8 @@ pub fn assemble(program: &Program, layout: &Layout, names: &Names, mut landings:
         name: names.spell(routine),
         code: program.image.bytes_in(routine.range.clone()).into(),
     });
-    Origins { routines: routines.collect(), landings, ..origins }
+    let was_stripped = names.routines.iter().any(|routine| is_made_up(routine.name));
+    Origins { routines: routines.collect(), landings, was_stripped, ..origins }
 }
 
 /// Also lists the functions that were inlined.

@@ -27,6 +27,8 @@ pub struct Origins {
     pub stacks: Vec<Vec<u64>>,
     /// Where an indirect transfer lands in the output and in the input, unless a span says the same. Sorted.
     pub landings: Vec<(u64, u64)>,
+    /// Whether the input had functions without symbols. The output names only those of them that moved.
+    pub was_stripped: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -83,6 +85,7 @@ struct Stored {
     stacks: Vec<Vec<u64>>,
     /// The distance from the previous one, and that from the span's input address.
     landings: Vec<(u64, i64)>,
+    was_stripped: bool,
 }
 
 impl Origins {
@@ -136,7 +139,8 @@ impl Origins {
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let mut stored = Stored { stacks: self.stacks.clone(), ..Stored::default() };
+        let mut stored =
+            Stored { stacks: self.stacks.clone(), was_stripped: self.was_stripped, ..Stored::default() };
         let mut end = 0;
         for (routine, copies) in self.routines.iter().zip(self.copies()) {
             stored.routines.push((routine.address - end, routine.code.len() as u32, routine.name.clone()));
@@ -184,7 +188,8 @@ impl Origins {
 
     fn expand<'o>(stored: Stored, output: impl Fn(u64) -> &'o [u8]) -> Option<Origins> {
         let from = |start: u64, size: u32| Some(start..start.checked_add(size.into())?);
-        let mut this = Origins { stacks: stored.stacks, ..Origins::default() };
+        let mut this =
+            Origins { stacks: stored.stacks, was_stripped: stored.was_stripped, ..Origins::default() };
         let mut previous = Span::default();
         for (index, &size) in stored.output_sizes.iter().enumerate() {
             let (input_size, stack) = (*stored.input_sizes.get(index)?, *stored.stack_numbers.get(index)?);
@@ -246,6 +251,7 @@ mod tests {
             ],
             stacks: vec![vec![], vec![0x200]],
             landings: vec![(0, 0x100)],
+            was_stripped: true,
         };
         let (bytes, output) = (origins.encode(), |address| &b"efg--def--"[address as usize..]);
         assert_eq!(Origins::decode(&bytes, output), Ok(origins));

@@ -12,7 +12,7 @@ use super::copies::{self, ElfFile};
 use super::retrace::retrace;
 use crate::arch::{self, Arch, Insn};
 use crate::base::{map_file, stamp};
-use crate::elf::{CODE_SECTION, Image, Section};
+use crate::elf::{CODE_SECTION, Image, Section, SymbolTable};
 use crate::profile::fault::fault;
 use crate::profile::format::bat::{self, Note};
 use crate::profile::format::origins::{self, Origins};
@@ -70,7 +70,7 @@ impl BinaryFile {
             (first, None)
         };
         let bytes = map_file(&code.path).map_err(Error::io(&code.path))?;
-        let (image, arch) = parse(&bytes, &code.path)?;
+        let (mut image, arch) = parse(&bytes, &code.path)?;
 
         let detail = |file: &ElfFile| [origins::SECTION, ".symtab"].map(|name| file.section(name).is_some());
         let is_whole = detail(&code) == [is_rewritten(&code), true];
@@ -84,9 +84,12 @@ impl BinaryFile {
             |table: Section| Origins::decode(&uncompressed(&table), |address| image.bytes_from(address));
         let origins = table.map(decode).transpose().map_err(|cause| fault(&path, cause))?;
         let mut symbols = RecoveredSymbols::default();
-        if image.symbols.is_empty() {
+        let was_stripped = origins.as_ref().is_some_and(|origins| origins.was_stripped);
+        if was_stripped || image.symbols.is_empty() {
+            image.symbols = SymbolTable::default();
             let frames = Frames::parse(&image, arch.facts()).map_err(|error| fault(&path, error))?;
-            symbols = RecoveredSymbols::new(&image, &*arch, &frames, debug.as_deref());
+            symbols =
+                RecoveredSymbols::new(&image, &*arch, &frames, debug.as_deref().filter(|_| !was_stripped));
         }
         Ok(BinaryFile { code, debug, bytes, symbols, origins })
     }
