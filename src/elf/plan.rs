@@ -6,7 +6,7 @@
 use object::elf;
 
 use super::header_table::{Demand, HeaderTable};
-use super::loads::Loads;
+use super::loads::{Loads, next_congruent};
 use super::{Image, Segment};
 use crate::{Error, HostOptions, Options, Result};
 
@@ -18,6 +18,9 @@ pub const CANNOT_FOLLOW: &str =
     "the program refers to its notes or unwind tables in a way that cannot follow them";
 
 const UNWIND_SECTIONS: [&str; 2] = [".eh_frame", ".eh_frame_hdr"];
+
+/// Beyond this gap in the file, true answers from `perf` are not worth the bytes that it adds.
+const LARGEST_LASTING_GAP: u64 = 1 << 20;
 
 /// The new segments, in address order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,6 +51,7 @@ pub struct Plan {
     /// Where a new segment for code starts.
     pub code_address: u64,
     pub code_alignment: u64,
+    least_code_offset: u64,
     /// Whether code must not share a page of the file with data.
     separate_code: bool,
     mobility: Mobility,
@@ -125,6 +129,7 @@ impl Plan {
             has_search_table,
             code_address: 0,
             code_alignment: page_size,
+            least_code_offset: 0,
             separate_code: image.loads().all(|load| !load.has(elf::PF_X) || load.offset % page_size == 0)
                 && image.loads().any(|load| load.has(elf::PF_X) && load.offset > 0),
             mobility,
@@ -134,26 +139,47 @@ impl Plan {
     }
 
     fn place_code_segment(&mut self, image: &Image, options: &Options) {
-        /// Beyond this, true names in `perf` are not worth the bytes that they add to a stripped file.
-        const LARGEST_LASTING_GAP: u64 = 1 << 20;
+        let memory_end = image.memory_end();
+        if options.wants_huge_pages() {
+            // The kernel maps a file's huge page only where its offset is aligned too.
+            self.code_alignment = self.page_size.max(HUGE_PAGE);
+            self.code_address = memory_end.next_multiple_of(self.code_alignment);
+            return;
+        }
         let loads = Loads::new(image, self, image.room.as_ref().map_or(0, |room| room.range.end), false);
         let offset =
             first_free_offset(&loads, &options.host).next_multiple_of(self.offset_step(Access::Execute));
         // `strip` closes a gap in the file, unless the segment's alignment asks for it.
-        if let gap @ ..LARGEST_LASTING_GAP = offset - loads.file_end() {
-            self.code_alignment = self.page_size.max((gap + 1).next_power_of_two());
+        let page_size = self.page_size;
+        let alignment_for = |offset: u64| match offset - loads.file_end() {
+            gap @ ..LARGEST_LASTING_GAP => page_size.max((gap + 1).next_power_of_two()),
+            _ => page_size,
+        };
+        self.code_alignment = alignment_for(offset);
+        self.code_address = memory_end.next_multiple_of(self.code_alignment) + offset % self.code_alignment;
+
+        // To find a sample's line, perf takes all code to be as far from its offset as `.text` is.
+        let text = image.section_named(".text").filter(|_| image.room.is_none() && !options.host.strip_all);
+        let Some(distance) = text.and_then(|text| text.address.checked_sub(loads.offset_of(text.address)))
+        else {
+            return;
+        };
+        let lowest_address = memory_end.next_multiple_of(page_size) + offset % page_size;
+        let matching = offset.max(lowest_address.saturating_sub(distance));
+        let alignment = if self.code_alignment > page_size { alignment_for(matching) } else { page_size };
+        if matching - offset <= LARGEST_LASTING_GAP
+            && alignment >= self.code_alignment
+            && distance.is_multiple_of(alignment)
+        {
+            (self.least_code_offset, self.code_address, self.code_alignment) =
+                (matching, matching + distance, alignment);
         }
-        if options.wants_huge_pages() {
-            // The kernel maps a file's huge page only where its offset is aligned too.
-            self.code_alignment = self.page_size.max(HUGE_PAGE);
-        }
-        let misalignment = if options.wants_huge_pages() { 0 } else { offset % self.code_alignment };
-        self.code_address = image.memory_end().next_multiple_of(self.code_alignment) + misalignment;
     }
 
     /// Where the new segment for code starts in the file.
     pub fn code_offset(&self, loads: &Loads, host: &HostOptions) -> u64 {
-        super::loads::next_congruent(first_free_offset(loads, host), self.code_address, self.code_alignment)
+        let least = first_free_offset(loads, host).max(self.least_code_offset);
+        next_congruent(least, self.code_address, self.code_alignment)
     }
 
     /// The file offset and address of a new segment that follows these ends.

@@ -106,7 +106,7 @@ fn hot_code_takes_the_place_of_old_code_with_every_linker() -> Result<()> {
             let parts = parts(&report);
             let hot = || parts.iter().filter_map(|[hot, _]| *hot);
             let size: u64 = hot().map(|(_, size)| size).sum();
-            assert!(added_code(&project)? < size / 4, "{arch} {host:?}: {} of {size}", added_code(&project)?);
+            assert!(added_code(&project)? < size / 3, "{arch} {host:?}: {} of {size}", added_code(&project)?);
             // Of the row, only `main` is large enough to lie apart.
             let mut starts: Vec<u64> =
                 hot().filter(|&(_, size)| size < 1000).map(|(start, _)| start).collect();
