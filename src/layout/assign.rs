@@ -161,9 +161,9 @@ impl<'p> Draft<'p> {
     fn relax(&mut self, thunks: &mut Thunks) -> (Ends, Vec<(usize, Setback)>) {
         let (program, ground) = (self.program, &self.placer.ground);
         let free = if ground.uses_old_text { home::free_bytes(program, &self.bodies) } else { Vec::new() };
-        let span = ground.span.end - ground.span.start;
+        let span = ground.span.clone();
         let mut watches: Vec<_> =
-            self.bodies.par_iter().map(|body| Watch::new(program.arch, body, span)).collect();
+            self.bodies.par_iter().map(|body| Watch::new(program.arch, body, &span)).collect();
         let mut round = 0;
         loop {
             let ends = self.placer.place(
@@ -197,7 +197,7 @@ impl<'p> Draft<'p> {
                 return (ends, setbacks);
             }
             for island in islands {
-                watches[island] = Watch::new(program.arch, &self.bodies[island], relax::ANYWHERE);
+                watches[island] = Watch::new(program.arch, &self.bodies[island], &span);
             }
             round += 1;
         }

@@ -9,7 +9,8 @@ use std::ops::Range;
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-use super::reclaim::{Reclaimer, vacating};
+use super::home::vacating;
+use super::reclaim::Reclaimer;
 use super::{Body, lower};
 use crate::Options;
 use crate::lift::lift_unless_skipped;

@@ -20,6 +20,35 @@ pub fn vacated<'p>(program: &'p Program, id: FunctionId) -> impl Iterator<Item =
     })
 }
 
+/// By function, whether its old code is overwritten.
+pub(super) fn vacating(program: &Program, bodies: &[Body]) -> Vec<bool> {
+    let mut vacating = vec![false; program.functions.len()];
+    for id in bodies.iter().filter(|body| body.vacates()).filter_map(|body| body.function) {
+        vacating[id.index()] = true;
+    }
+    vacating
+}
+
+/// The vacated bytes of a function that other code may take. Code that stays and ends in a call is believed not to run
+/// on into a compiler's cold fragment after it. A trap remains there all the same, in case it does.
+pub(super) fn reusable<'p>(
+    program: &'p Program,
+    vacating: &'p [bool],
+    id: FunctionId,
+) -> impl Iterator<Item = Range<u64>> + 'p {
+    vacated(program, id).map(|Range { start, end }| {
+        let index = program.fragments().partition_point(|fragment| fragment.range.start < start);
+        let is_run_into = index.checked_sub(1).is_some_and(|before| {
+            let fragment = &program.fragments()[before];
+            fragment.padded_end == start
+                && program.scans[before].may_run_on
+                && !vacating[fragment.function.index()]
+        });
+        let needs_trap = is_run_into && program.entry_at(start).is_none();
+        end.min(start + if needs_trap { program.arch.facts().trap.len() as u64 } else { 0 })..end
+    })
+}
+
 /// The vacated bytes that no stub can come to need, by address.
 pub(super) fn free_bytes(program: &Program, bodies: &[Body]) -> Vec<Range<u64>> {
     let facts = program.arch.facts();
@@ -29,11 +58,11 @@ pub(super) fn free_bytes(program: &Program, bodies: &[Body]) -> Vec<Range<u64>> 
         let jump = stub.items.last()?;
         Some(stub.address_of(jump) + u64::from(jump.size_for(program.arch, 0, farthest)?))
     };
-    let mut free = Vec::new();
+    let (mut free, vacating) = (Vec::new(), vacating(program, bodies));
     for (body, id) in
         bodies.iter().filter(|body| body.vacates()).filter_map(|body| Some((body, body.function?)))
     {
-        for Range { mut start, end } in vacated(program, id) {
+        for Range { mut start, end } in reusable(program, &vacating, id) {
             for stub in starting_in(&body.stubs, &(start..end), |stub| stub.address) {
                 let home_end = stub.home.as_ref().map_or(end, |home| home.end);
                 free.push(start..stub.address);

@@ -7,7 +7,7 @@ use std::ops::Range;
 use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 
-use super::home::vacated;
+use super::home::{reusable, vacating};
 use super::relax::further;
 use super::{Addresses, Body, Fate, Part, ways_in};
 use crate::arch::Insn;
@@ -104,20 +104,13 @@ impl<'p> Reclaimer<'p> {
     }
 }
 
-/// By function, whether its old code is overwritten.
-pub(super) fn vacating(program: &Program, bodies: &[Body]) -> Vec<bool> {
-    let mut vacating = vec![false; program.functions.len()];
-    for id in bodies.iter().filter(|body| body.vacates()).filter_map(|body| body.function) {
-        vacating[id.index()] = true;
-    }
-    vacating
-}
-
 /// The old code of the functions that have no stub, by address.
 pub(super) fn reclaimed_bytes(program: &Program, bodies: &[Body]) -> Vec<Range<u64>> {
     let reclaimed =
         bodies.iter().filter(|body| body.fate == Fate::Reclaimed).filter_map(|body| body.function);
-    let mut stretches = reclaimed.flat_map(|id| vacated(program, id)).collect();
+    let vacating = vacating(program, bodies);
+    let mut stretches =
+        reclaimed.flat_map(|id| reusable(program, &vacating, id)).filter(|range| !range.is_empty()).collect();
     merge(&mut stretches);
     stretches
 }

@@ -4,6 +4,8 @@
 //! branch within a part depends only on that part, and is looked at again only when the part has changed. Of the other
 //! items, only those are watched that could be too short for some distance in this image.
 
+use std::ops::Range;
+
 use super::{Addresses, Body, Content, DataAddresses, Item, Part, Target};
 use crate::arch::{Arch, Facts, Site};
 use crate::program::Program;
@@ -52,14 +54,15 @@ pub(super) fn margin_in(round: u32) -> u64 {
 }
 
 impl Watch {
-    /// No two addresses of code are further apart than `span`.
-    pub fn new(arch: &dyn Arch, body: &Body, span: u64) -> Watch {
-        let mut outward = Vec::new();
+    /// All code of the image lies in `span`.
+    pub fn new(arch: &dyn Arch, body: &Body, span: &Range<u64>) -> Watch {
+        let (mut outward, longest) = (Vec::new(), (span.end - span.start).min(ANYWHERE));
         for part in 0..2 + body.stubs.len() as u32 {
-            let is_watched = |item: &Item| {
-                item.may_grow
-                    && body.target_within(part, item).is_none()
-                    && !item.reaches(arch, span.min(ANYWHERE))
+            let is_watched = |item: &Item| match item.fixed_target() {
+                Some(target) if !span.contains(&target) => true,
+                _ => {
+                    item.may_grow && body.target_within(part, item).is_none() && !item.reaches(arch, longest)
+                }
             };
             let watched = (0..).zip(&body.part(part).items).filter(|(_, item)| is_watched(item));
             outward.extend(watched.map(|(index, _)| ItemId { part, index }));
@@ -91,7 +94,7 @@ impl Watch {
             self.checked.get_mut(number as usize).map(Option::take);
             outcome.has_grown = true;
         }
-        self.outward.retain(|&id| body.item(id).may_grow);
+        self.outward.retain(|&id| body.item(id).may_grow || body.item(id).fixed_target().is_some());
 
         for (number, checked) in (0..).zip(&mut self.checked) {
             let Part { address, is_rigid, .. } = *body.part(number);
@@ -137,6 +140,11 @@ impl Item {
         let Content::Transfer { transfer, scratch, .. } = self.content else { return None };
         Some(arch.encode(transfer, Site { address, min_size: self.size as usize, scratch }, target)?.len()
             as u32)
+    }
+
+    fn fixed_target(&self) -> Option<u64> {
+        let Content::Transfer { target: Target::Fixed(address), .. } = self.content else { return None };
+        Some(address)
     }
 
     /// Whether it is a transfer that spans a distance as it is.

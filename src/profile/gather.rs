@@ -1,5 +1,5 @@
 //! Names the hot functions before the link, so that the linker can put them side by side. Their old bytes are
-//! then one stretch, which the layout takes back.
+//! then one stretch, which the layout takes back. It serves hosts that leave no room; hotlink's own do without it.
 
 use super::names::symbol_name;
 use super::{counts, load};

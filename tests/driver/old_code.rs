@@ -276,6 +276,19 @@ const NEEDS_STUBS: &str = r"
     .byte 0xb0
     call .Lhidden
     .byte 0x06, 0xc3
+    .type short_of_patience, @function
+    .size short_of_patience, 5
+    short_of_patience: call abort@PLT
+    .type split.cold, @function
+    .size split.cold, 7
+    split.cold: xor %eax, %eax
+    {disp32} jmp .Lback
+    .globl split
+    .type split, @function
+    .size split, 9
+    split: test %edi, %edi
+    {disp32} jz split.cold
+    .Lback: ret
     function separator
     function unbound
     function last
@@ -310,6 +323,9 @@ fn an_entry_that_is_still_needed_keeps_its_stub() -> Result<()> {
     assert!(output.symbol_by_name("unbound.stub").is_none());
     let listed = output.section_by_name(RECLAIMED).context("nothing was reclaimed")?.data()?;
     assert!(output.symbol_by_name("hidden.stub").is_some());
+    // A cold fragment has no stub, but what may run on into it meets a trap.
+    let fragment = plain.symbol_by_name("split.cold").context("no fragment")?.address();
+    assert!(listed.as_chunks::<8>().0.iter().any(|&bound| u64::from_le_bytes(bound) == fragment + 1));
     for name in
         ["in_distance", "in_table", "after_short_jump", "from_no_function", "after_padding", "after_call"]
     {

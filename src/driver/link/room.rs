@@ -79,7 +79,7 @@ fn size(line: &LinkLine, options: &Options) -> u64 {
 
 /// The size of the functions that ran. `None` if the profile is too large to read twice, or cannot be.
 fn hot_size(options: &Options) -> Option<u64> {
-    const LARGEST_PROFILE: u64 = 8 << 20;
+    const LARGEST_PROFILE: u64 = 32 << 20;
     /// For the formats that do not tell.
     const USUAL_FUNCTION_SIZE: u64 = 1 << 10;
     let size_of = |path: &Path| match path.read_dir() {

@@ -37,7 +37,7 @@ impl<'w, 'a> Numbering<'w, 'a> {
     /// The new section and address of a symbol that was not edited, unless its section is gone.
     pub fn follow(&self, section: usize, symbol: &Symbol) -> Option<(u16, u64)> {
         let Writer { image, plan, room_end, .. } = *self.writer;
-        if let Some(room) = image.room.as_ref().filter(|room| room.ends_at(symbol)) {
+        if image.room.as_ref().is_some_and(|room| room.ends_at(symbol)) {
             return Some((self.code_section(room_end), room_end));
         }
         let number = match self.numbers[section] {
