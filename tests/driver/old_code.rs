@@ -165,7 +165,7 @@ fn hot_code_on_huge_pages_stays_in_the_text_segment() -> Result<()> {
     {
         project.cc().args(Host::Lld.hosted()).args(objects).args(["-o", "app", options]).finish()?;
         assert_eq!(outputs(&project)?, expected);
-        assert_eq!(added_code(&project)? < 4096, is_in_old_code);
+        assert_eq!(added_code(&project)? < 16 << 10, is_in_old_code);
 
         let parts = parts(&support::read_report(&project.path("report.json"))?);
         let page = parts.iter().filter_map(|[hot, _]| Some(hot.as_ref()?.0 / HUGE_PAGE * HUGE_PAGE)).min();
