@@ -8,14 +8,11 @@ use object::elf;
 use super::both::Both;
 use super::isa::{self, Flow, Stored};
 use super::mismatch::Mismatch;
-use super::read::{ElfFile, little_endian};
+use super::read::{DynamicArray, ElfFile, RELOCATION_SIZE, relocation_records};
 use super::rewrite::Rewrite;
 
-const RECORD_SIZE: usize = 24;
 const REPLACED: [elf::DynamicTag; 5] =
     [elf::DT_INIT_ARRAY, elf::DT_INIT_ARRAYSZ, elf::DT_RELA, elf::DT_RELASZ, elf::DT_RELAENT];
-
-struct DynamicArray(Vec<(elf::DynamicTag, u64)>);
 
 /// Returns how many checks stay undecided.
 pub fn check(rewrite: &Rewrite) -> Result<usize, Mismatch> {
@@ -47,17 +44,14 @@ pub fn check(rewrite: &Rewrite) -> Result<usize, Mismatch> {
 fn added_constructor(image: &ElfFile, arrays: &Both<DynamicArray>) -> Option<u64> {
     let Both { old, new } = arrays;
     let (old_records, new_records) = (old.relocations(image)?, new.relocations(image)?);
-    let added = new_records.strip_prefix(old_records)?.chunks(RECORD_SIZE).map(fields);
+    let added = relocation_records(new_records.strip_prefix(old_records)?);
     let is_relative =
         |info: u64| isa::stored_by(image.machine(), elf::RelocationType(info as u32)) == Stored::Addend;
-    let is_like_old_slot = |slot: u64, info, addend| match old_records
-        .chunks(RECORD_SIZE)
-        .map(fields)
-        .find(|&[site, ..]| site == slot)
-    {
-        Some([_, old_info, old_addend]) => [old_info, old_addend] == [info, addend],
-        None => is_relative(info) && image.unsigned(slot, 8) == Some(addend),
-    };
+    let is_like_old_slot =
+        |slot: u64, info, addend| match relocation_records(old_records).find(|&[site, ..]| site == slot) {
+            Some([_, old_info, old_addend]) => [old_info, old_addend] == [info, addend],
+            None => is_relative(info) && image.unsigned(slot, 8) == Some(addend),
+        };
     let fills_list = (0..).step_by(8).zip(added.clone()).all(|(offset, [site, info, addend]): (u64, _)| {
         let old_slot = offset.checked_sub(8).map(|offset| old.get(elf::DT_INIT_ARRAY).wrapping_add(offset));
         site == new.get(elf::DT_INIT_ARRAY).wrapping_add(offset)
@@ -66,36 +60,7 @@ fn added_constructor(image: &ElfFile, arrays: &Both<DynamicArray>) -> Option<u64
     let sizes = [old.get(elf::DT_INIT_ARRAYSZ).wrapping_add(8), new.get(elf::DT_INIT_ARRAYSZ)];
     let is_right = fills_list
         && sizes == [8 * added.len() as u64; 2]
-        && new.get(elf::DT_RELAENT) == RECORD_SIZE as u64
-        && old.others().eq(new.others());
+        && new.get(elf::DT_RELAENT) == RELOCATION_SIZE as u64
+        && old.without(&REPLACED).eq(new.without(&REPLACED));
     added.map(|[.., addend]| addend).next().filter(|_| is_right)
-}
-
-fn fields(record: &[u8]) -> [u64; 3] {
-    [0, 8, 16].map(|offset| record.get(offset..offset + 8).map_or(0, little_endian))
-}
-
-impl DynamicArray {
-    fn read(image: &ElfFile, start: u64) -> DynamicArray {
-        let entries = image.memory(start).chunks_exact(16).map(fields);
-        let used = entries.take_while(|&[tag, ..]| tag != 0);
-        DynamicArray(used.map(|[tag, value, _]| (elf::DynamicTag(tag as i64), value)).collect())
-    }
-
-    /// As for the loader, the last entry with a tag counts.
-    fn get(&self, wanted: elf::DynamicTag) -> u64 {
-        self.0.iter().rfind(|&&(tag, _)| tag == wanted).map_or(0, |&(_, value)| value)
-    }
-
-    fn others(&self) -> impl Iterator<Item = &(elf::DynamicTag, u64)> {
-        self.0.iter().filter(|(tag, _)| !REPLACED.contains(tag))
-    }
-
-    fn relocations<'a>(&self, image: &ElfFile<'a>) -> Option<&'a [u8]> {
-        let start = self.get(elf::DT_RELA);
-        let whole = start..start.checked_add(self.get(elf::DT_RELASZ))?;
-        // Some linkers count the PLT's relocations in. The loader applies those apart.
-        let end = Some(self.get(elf::DT_JMPREL)).filter(|plt| whole.contains(plt)).unwrap_or(whole.end);
-        image.bytes(&(start..end))
-    }
 }

@@ -115,8 +115,14 @@ pub fn check(
         !matches!(isa::stored_by(old.machine(), relocation.kind), Stored::Pointer(_))
             && field.is_none_or(|field| !field.contains(&relocation.site))
     };
-    let distances =
-        ranges.into_iter().flat_map(|range| old.relocations_in(range)).filter(is_distance).copied();
+    // An old exception table serves only the old FDE, and goes out of use with it.
+    let handlers = old.section_named(b".gcc_except_table").map(|section| &section.range);
+    let distances = ranges
+        .into_iter()
+        .filter(|range| Some(range) != handlers)
+        .flat_map(|range| old.relocations_in(range))
+        .filter(is_distance)
+        .copied();
     Ok(DataUses { words, distances: distances.collect(), changed_objects })
 }
 

@@ -48,7 +48,7 @@ pub fn check_named(
     let is_foreign = |distance: &&Relocation| {
         let section = image.section_at(distance.site).map_or(&[][..], |section| section.name);
         distance.names_code
-            && ![&b".rodata"[..], b".gcc_except_table"].iter().any(|name| section.starts_with(name))
+            && !section.starts_with(b".rodata")
             && !data.changed_objects.iter().any(|object| object.contains(&distance.site))
     };
     let in_distances = (data.distances.iter().filter(is_foreign))

@@ -41,7 +41,7 @@ impl<'a> Rewrite<'a> {
             stack_traces,
             tiles: Tiles::find(images.old, frames.old, keeps_old_code),
             keeps_old_code,
-            runtime_data: runtime::data(images, new_decoder),
+            runtime_data: runtime::data(images.new, new_decoder),
             new_decoder,
             relocated: relocated_sections(images),
         }

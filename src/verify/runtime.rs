@@ -4,44 +4,33 @@ use std::ops::Range;
 
 use object::elf;
 
-use super::both::Both;
 use super::isa::{Flow, InsnDecoder, NewDecoder, probe};
-use super::read::{ElfFile, Segment, little_endian};
+use super::read::{DynamicArray, ElfFile, relocation_records};
 
 const HUGE_PAGE: u64 = 2 << 20;
 
 /// The counters, or else the start of the code that goes on huge pages.
-pub fn data(images: Both<&ElfFile>, new_decoder: NewDecoder) -> Option<Range<u64>> {
-    let holds_counters = |load: &&Segment| {
-        load.kind == elf::PT_LOAD
-            && load.flags & elf::PF_W.0 != 0
-            && load.range.start >= 0x1000
-            && images.old.load_at(load.range.start).is_none()
-    };
-    let counters = images.new.segments.iter().find(holds_counters).map(|load| load.range.clone());
+pub fn data(image: &ElfFile, new_decoder: NewDecoder) -> Option<Range<u64>> {
+    let counters = image.section_named(b".hotlink.counters");
+    let counters = counters.and_then(|section| Some(image.load_at(section.range.start)?.range.clone()));
     counters.or_else(|| {
         let mut decoder = new_decoder();
-        first_to_run(images.new).into_iter().find_map(|start| huge_page(&mut *decoder, images.new, start))
+        first_to_run(image).into_iter().find_map(|start| huge_page(&mut *decoder, image, start))
     })
 }
 
 /// Where the loader may enter the file first: at its entry point, `DT_INIT` or first constructor.
 fn first_to_run(image: &ElfFile) -> Vec<u64> {
-    let records = |kind, size| {
-        let sections = image.sections.iter().filter(move |section| section.kind == kind);
-        sections
-            .flat_map(move |section| section.bytes.chunks_exact(size))
-            .map(move |record| (little_endian(&record[..8]), little_endian(&record[size - 8..])))
-    };
-    let slot = image
-        .sections
-        .iter()
-        .find(|section| section.kind == elf::SHT_INIT_ARRAY)
-        .map(|section| section.range.start);
-    let relocated = records(elf::SHT_RELA, 24).find(|&(site, _)| Some(site) == slot);
-    let init = records(elf::SHT_DYNAMIC, 16).find(|&(tag, _)| tag == elf::DT_INIT.0 as u64);
-    let named = relocated.into_iter().chain(init).map(|(_, address)| address);
-    named.chain(slot.and_then(|slot| image.unsigned(slot, 8))).chain([image.entry_point()]).collect()
+    let mut starts = vec![image.entry_point()];
+    if let Some(segment) = image.segment(elf::PT_DYNAMIC) {
+        let dynamic = DynamicArray::read(image, segment.range.start);
+        let slot = dynamic.get(elf::DT_INIT_ARRAY);
+        let relocation = relocation_records(dynamic.relocations(image).unwrap_or_default())
+            .find(|&[site, ..]| site == slot);
+        starts.extend(relocation.map(|[.., addend]| addend).or(image.unsigned(slot, 8)));
+        starts.push(dynamic.get(elf::DT_INIT));
+    }
+    starts
 }
 
 /// The huge page of code that a probe at `start` names, once it has saved its registers.

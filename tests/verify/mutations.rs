@@ -297,3 +297,25 @@ fn riscv64() -> Result<()> {
     check("riscv64", true)?;
     check("riscv64", false)
 }
+
+#[test]
+fn a_frame_size_in_sframe() -> Result<()> {
+    const FRAME_SIZE: [u8; 2] = 0x1240u16.to_le_bytes();
+    let source = r#"int main() { asm("sub $0x1238, %rsp; .cfi_adjust_cfa_offset 0x1238;"
+                                     "add $0x1238, %rsp; .cfi_adjust_cfa_offset -0x1238"); }"#;
+    let program = Program::compile("sframe", "x86_64", "gcc", "-O2 -Wa,--gsframe", source)?;
+    let before = program.link("before", Host::Gnu.plain(), &["-Wl,-q"])?;
+    let after = program.folder.join("after");
+    let mut rewrite = support::command(HOTLINK);
+    rewrite.arg("rewrite").arg(&before).args(["--shuffle=1", "--verify", "-o"]).arg(&after).finish()?;
+
+    let mut image = fs::read(&after)?;
+    let listing = Listing::new("x86_64", &image)?;
+    let table = listing.offset(listing.section(".sframe").start);
+    let size = table + memchr::memmem::find(&image[table..], &FRAME_SIZE).context("main has no row")?;
+    image[size] ^= 8;
+    fs::write(&after, image)?;
+    let message = verify(&before, &after).fail()?;
+    ensure!(message.contains("in main: the rules in .sframe differ"), "{message}");
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! Reads one ELF file: its memory, its unwind tables, and the extents of its functions.
 
+mod dynamic;
 mod file;
 mod frames;
 mod lsda;
@@ -7,6 +8,7 @@ mod numbers;
 mod sframe;
 mod tiles;
 
+pub use dynamic::{DynamicArray, RELOCATION_SIZE, relocation_records};
 pub use file::{ElfFile, Relocation, Section, Segment, within};
 pub use frames::{EhFrameBytes, Frames, Unwinder};
 pub use numbers::{digest, little_endian, sign_extend};
