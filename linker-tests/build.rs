@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 
 use crate::case::Variant;
+use crate::language::Language;
+use crate::linkers::{self, LinkerFlags};
 use crate::support::{self, Host, Run, text};
 
 pub struct Build {
@@ -16,7 +18,8 @@ pub struct Build {
 }
 
 struct Objects {
-    main: PathBuf,
+    /// The case itself, and then the runtime of its language, if the driver does not add that.
+    main: Vec<PathBuf>,
     library: Option<PathBuf>,
 }
 
@@ -26,6 +29,7 @@ pub struct Workspace<'a> {
     pub host: Host,
     pub folder: PathBuf,
     objects: &'a Objects,
+    linker: LinkerFlags,
 }
 
 pub struct Linked {
@@ -42,29 +46,43 @@ impl Build {
 }
 
 fn driver(variant: &Variant) -> Command {
-    support::compiler(variant.compiler, variant.arch, variant.has_extension("cpp"))
+    match variant.language {
+        _ if variant.mode.name == "musl" => support::command("musl-gcc"),
+        Language::Fortran => support::command("gfortran"),
+        language => support::compiler(variant.compiler, variant.arch, language == Language::Cxx),
+    }
 }
 
 fn compile(variant: &Variant) -> Result<Objects> {
     let folder = support::fresh_folder(&format!("linker-tests/{}/objects", variant.name()))?;
-    if variant.has_extension("rs") {
+    if variant.language == Language::Rust {
         let main = folder.join("main.a");
         let mut rustc = support::command("rustc");
         rustc.args(["--edition=2024", "--crate-type=staticlib", "--crate-name=case", "-Dwarnings"]);
         rustc.args(variant.words("cflags")).arg(&variant.source).arg("-o").arg(&main).finish()?;
-        return Ok(Objects { main, library: None });
+        return Ok(Objects { main: vec![main], library: None });
+    }
+    if variant.language == Language::OCaml {
+        // The compiler writes beside its source.
+        fs::copy(&variant.source, folder.join("case.ml"))?;
+        let mut ocamlopt = support::command("ocamlopt");
+        ocamlopt.args(variant.words("cflags")).args(["-output-obj", "case.ml", "-o", "main.o"]);
+        ocamlopt.current_dir(&folder).finish()?;
+        let runtime =
+            Path::new(support::command("ocamlopt").arg("-where").succeed()?.trim_end()).join("libasmrun.a");
+        return Ok(Objects { main: vec![folder.join("main.o"), runtime], library: None });
     }
     let compile = |mut compiler: Command, source: &Path, flags: &str, name| {
         let object = folder.join(name);
         compiler.args(variant.words("cflags")).args(flags.split_whitespace());
-        compiler.arg("-c").arg(source).arg("-o").arg(&object).finish().map(|_| object)
+        compiler.current_dir(&folder).arg("-c").arg(source).arg("-o").arg(&object).finish().map(|_| object)
     };
     let library = variant.words("lib").next().map(|name| {
         let compiler = support::compiler(variant.compiler, variant.arch, false);
         compile(compiler, &variant.source.with_file_name(name), "-fPIC", "library.o")
     });
     let main = compile(driver(variant), &variant.source, variant.mode.cflags, "main.o")?;
-    Ok(Objects { main, library: library.transpose()? })
+    Ok(Objects { main: vec![main], library: library.transpose()? })
 }
 
 impl<'a> Workspace<'a> {
@@ -73,7 +91,8 @@ impl<'a> Workspace<'a> {
             build.objects.get_or_init(|| compile(&build.variant).map_err(|error| format!("{error:#}")));
         let objects = objects.as_ref().map_err(|message| anyhow!("{message}"))?;
         let folder = support::fresh_folder(&format!("linker-tests/{name}"))?;
-        Ok(Self { variant: &build.variant, host, folder, objects })
+        let linker = linkers::flags(host, build.variant.arch, &folder)?;
+        Ok(Self { variant: &build.variant, host, folder, objects, linker })
     }
 
     /// Links through hotlink with `option`, or without hotlink if there is none.
@@ -83,7 +102,7 @@ impl<'a> Workspace<'a> {
         fs::create_dir(&linked.folder)?;
         let mut libraries = Vec::new();
         if let Some(object) = &self.objects.library {
-            self.link_file(&mut linked, "libcase.so", object, &["-shared"], option)?;
+            self.link_file(&mut linked, "libcase.so", std::slice::from_ref(object), &["-shared"], option)?;
             libraries = vec!["-L.", "-lcase", "-Wl,-rpath,$ORIGIN"];
         }
         let own = self.variant.words("ldflags").chain(self.variant.mode.ldflags.split_whitespace());
@@ -91,7 +110,7 @@ impl<'a> Workspace<'a> {
         if self.variant.mode.name == "shared" {
             self.link_file(&mut linked, "libmain.so", &self.objects.main, &flags, option)?;
             let mut loader = driver(self.variant);
-            loader.args(self.host.plain()).args(["-o", "program", "-L.", "-lmain", "-Wl,-rpath,$ORIGIN"]);
+            loader.args(&self.linker.plain).args(["-o", "program", "-L.", "-lmain", "-Wl,-rpath,$ORIGIN"]);
             loader.current_dir(&linked.folder).finish()?;
         } else {
             self.link_file(&mut linked, "program", &self.objects.main, &flags, option)?;
@@ -103,21 +122,44 @@ impl<'a> Workspace<'a> {
         &self,
         linked: &mut Linked,
         name: &str,
-        object: &Path,
+        objects: &[PathBuf],
         flags: &[&str],
         option: Option<&str>,
     ) -> Result<()> {
         let mut link = driver(self.variant);
-        link.current_dir(&linked.folder).arg(object).args(flags).args(["-o", name]);
+        link.current_dir(&linked.folder).args(objects).args(flags).args(["-o", name]);
         match option {
-            None => link.args(self.host.plain()),
+            None => link.args(&self.linker.plain),
             Some(option) => link
-                .args(self.host.hosted())
+                .args(&self.linker.hosted)
                 .arg(format!("-Wl,--hotlink-{option}"))
                 .arg(format!("-Wl,--hotlink-verify,--hotlink-report={name}.json")),
         };
         linked.messages += &text(&link.finish()?.stderr);
         linked.files.push(linked.folder.join(name));
+        Ok(())
+    }
+
+    /// Runs `hotlink rewrite` on the files of a link. `options` are written as for [`Self::link`].
+    pub fn rewrite(&self, input: &Linked, name: &str, options: &str) -> Result<Linked> {
+        let folder = self.folder.join(name);
+        support::command("cp").arg("-r").args([&input.folder, &folder]).finish()?;
+        let mut files = Vec::new();
+        for file in &input.files {
+            let output = folder.join(file.strip_prefix(&input.folder)?);
+            let mut hotlink = support::command(support::HOTLINK);
+            hotlink.arg("rewrite").arg(file).arg("-o").arg(&output);
+            hotlink.args(options.split(",--hotlink-").map(|option| format!("--{option}")));
+            hotlink.args(["--verify", &format!("--report={}.json", output.display())]).finish()?;
+            files.push(output);
+        }
+        Ok(Linked { folder, files, messages: String::new() })
+    }
+
+    pub fn strip(&self, linked: &Linked) -> Result<()> {
+        let mut strip = support::command(format!("{}-linux-gnu-strip", self.variant.arch));
+        let messages = strip.args(&linked.files).finish()?.stderr;
+        ensure!(messages.is_empty(), "strip complains: {}", text(&messages));
         Ok(())
     }
 

@@ -6,10 +6,20 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::build::{Linked, Workspace};
-use crate::support::{self, EVERY_PASS, Host, NO_STUBS, Run};
+use crate::support::{self, EVERY_PASS, Host, NO_STUBS};
+
+pub type Check = fn(&Workspace) -> Result<()>;
+
+/// In the order of their names.
+pub const CHECKS: [Check; 3] = [shuffled, trained, stripped];
+
+/// hotlink was right to give the plain link, so the test has shown nothing about a rewrite.
+#[derive(Debug, thiserror::Error)]
+#[error("hotlink declines this link")]
+pub struct Declined;
 
 /// Under several seeds the program prints what the plain link does, and the right functions move.
-pub fn shuffled(workspace: &Workspace) -> Result<()> {
+fn shuffled(workspace: &Workspace) -> Result<()> {
     let plain = Plain::new(workspace)?;
     let count: u64 = env::var("SEEDS").map_or(Ok(3), |count| count.parse()).context("SEEDS")?;
     // Each host gets seeds of its own, so that a case sees more layouts in the same time.
@@ -17,12 +27,10 @@ pub fn shuffled(workspace: &Workspace) -> Result<()> {
     for seed in first..first + count {
         let more = ["", EVERY_PASS, NO_STUBS][..=(seed - first) as usize % 3].concat();
         let options = format!("shuffle={seed}{more}");
-        let Some(linked) = plain.relink(&format!("seed-{seed}"), &options)? else { break };
+        let linked = plain.relink(&format!("seed-{seed}"), &options)?;
         expect_directives(workspace, &reports(&linked)?).with_context(|| format!("with seed {seed}"))?;
         if seed == first {
-            let mut strip = support::command(format!("{}-linux-gnu-strip", workspace.variant.arch));
-            let messages = strip.args(&linked.files).finish()?.stderr;
-            ensure!(messages.is_empty(), "strip complains: {}", support::text(&messages));
+            workspace.strip(&linked)?;
             plain.expect_same_output(&linked).context("after strip")?;
         }
     }
@@ -30,14 +38,30 @@ pub fn shuffled(workspace: &Workspace) -> Result<()> {
 }
 
 /// The program prints the same while it is instrumented, and again when optimized with that profile.
-pub fn trained(workspace: &Workspace) -> Result<()> {
+fn trained(workspace: &Workspace) -> Result<()> {
     let plain = Plain::new(workspace)?;
     let profile = workspace.folder.join("profile");
-    if plain.relink("instrumented", &format!("instrument={}", profile.display()))?.is_some() {
-        let optimized = plain.relink("optimized", &format!("profile={}", profile.display()))?;
-        for report in reports(&optimized.context("the optimizing link was declined")?)? {
-            ensure!(report["profile"]["weight"].as_u64() > Some(0), "the profile is empty");
-        }
+    plain.relink("instrumented", &format!("instrument={}", profile.display()))?;
+    for report in reports(&plain.relink("optimized", &format!("profile={}", profile.display()))?)? {
+        ensure!(report["profile"]["weight"].as_u64() > Some(0), "the profile is empty");
+    }
+    Ok(())
+}
+
+/// The plain link is stripped, and then rewritten with neither relocations nor symbols to go by.
+fn stripped(workspace: &Workspace) -> Result<()> {
+    let plain = Plain::new(workspace)?;
+    workspace.strip(&plain.linked)?;
+    let profile = workspace.folder.join("profile");
+    let shuffle = format!("shuffle={}{EVERY_PASS}", workspace.host as u64 + 1);
+    for (name, options) in [
+        ("shuffled", shuffle),
+        ("instrumented", format!("instrument={}", profile.display())),
+        ("optimized", format!("profile={}", profile.display())),
+    ] {
+        let rewritten = workspace.rewrite(&plain.linked, name, &options)?;
+        plain.expect_same_output(&rewritten)?;
+        reports(&rewritten)?;
     }
     Ok(())
 }
@@ -55,12 +79,12 @@ impl<'a> Plain<'a> {
         Ok(Self { workspace, linked, output })
     }
 
-    /// Links with `option` and runs the result. Gives `None` where hotlink rightly declines.
-    fn relink(&self, name: &str, option: &str) -> Result<Option<Linked>> {
+    /// Links with `option` and runs the result. Fails with [`Declined`] where hotlink rightly declines.
+    fn relink(&self, name: &str, option: &str) -> Result<Linked> {
         let linked = self.workspace.link(name, Some(option))?;
         if !linked.messages.contains("is linked as usual") {
             self.expect_same_output(&linked)?;
-            return Ok(Some(linked));
+            return Ok(linked);
         }
         // mold's RISC-V relocations ignore the bytes that relaxation deleted.
         let must_decline = self.workspace.host == Host::Mold && self.workspace.variant.arch == "riscv64";
@@ -74,7 +98,8 @@ impl<'a> Plain<'a> {
                 file.display()
             );
         }
-        self.expect_same_output(&linked).map(|()| None)
+        self.expect_same_output(&linked)?;
+        Err(Declined.into())
     }
 
     fn expect_same_output(&self, linked: &Linked) -> Result<()> {

@@ -4,7 +4,10 @@
 mod build;
 mod case;
 mod check;
+mod language;
+mod linkers;
 mod mode;
+mod round;
 #[path = "../tests/support/mod.rs"]
 mod support;
 
@@ -12,37 +15,43 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Result;
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::{Arguments, Completion, Trial};
 
 use build::{Build, Workspace};
+use check::{CHECKS, Check, Declined};
+use round::Round;
 use support::Host;
 
-type Check = fn(&Workspace) -> Result<()>;
-
-const CHECKS: [(&str, Check); 2] = [("shuffle", check::shuffled), ("profile", check::trained)];
-
 fn main() -> Result<ExitCode> {
+    let (arguments, round) = (Arguments::from_args(), Round::of_this_commit()?);
+    let builds: Vec<_> = case::all_variants()?.into_iter().map(Build::new).map(Arc::new).collect();
     let mut trials = Vec::new();
-    for (number, variant) in case::all_variants()?.into_iter().enumerate() {
-        let build = Arc::new(Build::new(variant));
-        let hosts: Vec<Host> = Host::ALL.iter().copied().filter(|&host| build.variant.suits(host)).collect();
-        for (position, &host) in hosts.iter().enumerate() {
-            for (offset, (name, check)) in CHECKS.into_iter().enumerate() {
-                // The hosts take turns, and each round starts one later, so that no mode keeps to one host.
-                let turn = (number + number / hosts.len() + offset) % hosts.len();
-                trials.push(trial(build.clone(), host, name, check).with_ignored_flag(position != turn));
+    for family in builds.chunk_by(|one, other| one.variant.family() == other.variant.family()) {
+        for (name, check) in case::CHECK_NAMES.into_iter().zip(CHECKS) {
+            let links = family.iter().flat_map(|build| Host::ALL.iter().map(move |&host| (build, host)));
+            let links: Vec<_> = links.filter(|(build, host)| build.variant.suits(*host, name)).collect();
+            for (position, &(build, host)) in links.iter().enumerate() {
+                let is_chosen = round.chooses((build.variant.family(), name), position, links.len());
+                trials.push(trial(build.clone(), host, name, check).with_ignored_flag(!is_chosen));
             }
         }
     }
-    Ok(libtest_mimic::run(&Arguments::from_args(), trials).exit_code())
+    if !arguments.list {
+        println!("{round} chooses these linker tests");
+    }
+    Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }
 
 fn trial(build: Arc<Build>, host: Host, check_name: &str, check: Check) -> Trial {
     let name = format!("{}/{}/{check_name}", build.variant.name(), host.name());
-    Trial::test(name.clone(), move || {
+    Trial::ignorable_test(name.clone(), move || {
         let workspace = Workspace::new(&build, host, &name).map_err(|error| format!("{error:#}"))?;
-        check(&workspace)
-            .map_err(|error| format!("{error:#}\nthe files are in {}", workspace.folder.display()))?;
-        Ok(std::fs::remove_dir_all(&workspace.folder)?)
+        let completion = match check(&workspace) {
+            Ok(()) => Completion::Completed,
+            Err(error) if error.is::<Declined>() => Completion::ignored_with(error),
+            Err(error) => Err(format!("{error:#}\nthe files are in {}", workspace.folder.display()))?,
+        };
+        std::fs::remove_dir_all(&workspace.folder)?;
+        Ok(completion)
     })
 }

@@ -21,6 +21,8 @@ pub const MODES: &[Mode] = &[
     // The whole case, `main` included, becomes a library that an empty program loads.
     mode("shared", "-fPIC", "-shared"),
     mode("relr", "-fPIE", "-pie -Wl,-z,pack-relative-relocs"),
+    // musl-gcc names a loader even for a static link, and only GNU ld ignores that.
+    mode("musl", "-fno-pie", "-static -Wl,--no-dynamic-linker"),
     mode("cet", "-fcf-protection=full", "-Wl,-z,shstk"),
     mode("sections", "-ffunction-sections -fdata-sections", "-Wl,--gc-sections"),
 ];

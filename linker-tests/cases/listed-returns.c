@@ -1,4 +1,7 @@
 // A table in .data lists return addresses, and the callee looks its own up there, as a precise collector does.
+// Without relocations nothing shows the distance, and mold gives no usable ones on RISC-V.
+// checks: shuffle profile
+// host(riscv64): lld ld
 // modes: pie no-pie
 // cflags: -O2
 // moved: main
