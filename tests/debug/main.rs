@@ -9,6 +9,7 @@ mod duplicates;
 mod formats;
 mod gdb;
 mod inlining;
+mod packaging;
 mod same_code;
 #[path = "../support/mod.rs"]
 mod support;
