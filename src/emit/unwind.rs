@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::elf::Writer;
 use crate::arch::Transfer;
 use crate::elf::Access;
-use crate::layout::{Body, Fate, Layout, Part, PartKind};
+use crate::layout::{Body, Fate, Item, Layout, Part, PartKind};
 use crate::program::Program;
 use crate::unwind::{CallSite, EhFrameEncoder, EncodedHandlers, Fde, Frames, Handlers, NewFde, Unwind};
 
@@ -80,13 +80,20 @@ impl<'p> UnwindTables<'p> {
 fn amend(program: &Program, layout: &Layout, fde: &Fde) -> Option<NewFde> {
     let body =
         layout.body(program.function_at(fde.range.start)?).filter(|body| body.fate == Fate::Redirected)?;
-    let is_one_instruction = |stub: &&Part| matches!(stub.items[..], [jump] if program.arch.cost(Transfer::Jump, jump.size as usize).instructions == 1);
+    let instructions = |jump: &Item| program.arch.cost(Transfer::Jump, jump.size as usize).instructions;
+    let is_one_instruction = |stub: &&Part| matches!(&stub.items[..], [jump] if instructions(jump) == 1);
     let jumps: Vec<_> = body.stubs.iter().filter(|stub| !is_one_instruction(stub)).map(Part::range).collect();
     let covering = |address: u64| jumps.iter().find(|jump| jump.start < address && address < jump.end);
-    jumps.iter().find(|jump| fde.range.contains(&jump.start))?;
+    // It may run on into the padding after a tiny function.
+    let end = jumps
+        .iter()
+        .filter(|jump| fde.range.contains(&jump.start))
+        .map(|jump| jump.end)
+        .max()?
+        .max(fde.range.end);
     let unwind = Unwind::read(program.image, program.frames, std::slice::from_ref(&fde.range)).ok()??;
     let rows = unwind.rows.overlapping(fde.range.clone());
-    rows.iter().find_map(|row| covering(row.range.start))?;
+    (end > fde.range.end || rows.iter().any(|row| covering(row.range.start).is_some())).then_some(())?;
     let mut cfi = unwind.encoder(program.frames, fde.range.start);
     for row in rows {
         cfi.set(
@@ -94,7 +101,7 @@ fn amend(program: &Program, layout: &Layout, fde: &Fde) -> Option<NewFde> {
             unwind.rows.state(row.state),
         );
     }
-    Some(NewFde { range: fde.range.clone(), cie: unwind.cie, instructions: cfi.bytes })
+    Some(NewFde { range: fde.range.start..end, cie: unwind.cie, instructions: cfi.bytes })
 }
 
 /// The FDE and the exception table of parts that follow each other.

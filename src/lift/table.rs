@@ -87,9 +87,8 @@ impl Formula {
             let is_end = |address: &u64| draft.function.fragments.iter().any(|range| range.end == *address);
             let valid = entries(limit).take_while(|target| is_target(target) || is_end(target));
             let targets: Vec<_> = valid.map(|target| Some(target).filter(is_target)).collect();
-            let next = program.anchors.get(program.anchors.partition_point(|&anchor| anchor <= self.table));
             let likely_len =
-                next.map_or(usize::MAX, |next| ((next - self.table) / u64::from(self.entry.bytes)) as usize);
+                ((program.next_anchor(self.table) - self.table) / u64::from(self.entry.bytes)) as usize;
             (!targets.is_empty()).then(|| table(true, targets, likely_len))
         }
     }
@@ -104,9 +103,7 @@ impl Formula {
             &program.table_starts[program.table_starts.partition_point(|start| start.0 <= self.table)..];
         let end =
             later.iter().find(|start| !draft.function.contains(start.1)).map_or(u64::MAX, |start| start.0);
-        let next_anchor =
-            program.anchors.get(program.anchors.partition_point(|&anchor| anchor <= self.table));
-        let next_anchor = next_anchor.copied().unwrap_or(u64::MAX).min(end);
+        let next_anchor = program.next_anchor(self.table).min(end);
 
         let entries = constants_from(program, self.table).chunks_exact(4).zip((self.table..end).step_by(4));
         let targets = entries.map(|(entry, site)| (site, self.base.wrapping_add(integer(entry, true))));

@@ -96,6 +96,11 @@ pub(super) fn functions(
     grouper.add_final_returns(&data.pointers);
     grouper.add_final_returns(&data.guessed_pointers);
     grouper.pin_bounded_code();
+    for index in (0..count).filter(|_| program.knows_references()) {
+        if grouper.notes[index].start.is_address_known && grouper.notes[index].start.keeps_address {
+            grouper.pin_if_known_by_a_fault(grouper.range(index).start);
+        }
+    }
     (grouper.finish(), table_starts)
 }
 
@@ -290,7 +295,7 @@ impl Grouper<'_> {
     }
 
     fn add_operand(&mut self, source: Option<usize>, operand: &Operand, can_update: bool) {
-        if !can_update || !self.program.knows_references() {
+        if !self.program.knows_references() {
             self.pin_if_known_by_a_fault(operand.target);
         }
         if operand.usage == Usage::Guess {
@@ -349,7 +354,6 @@ impl Grouper<'_> {
 
     fn add_doubts(&mut self, scan: &Scan) {
         for &address in &scan.strays {
-            self.pin_if_known_by_a_fault(address);
             self.take_address(address, false);
         }
         for spot in &scan.blind_spots {

@@ -327,6 +327,14 @@ impl<'a> Program<'a> {
         self.extents.object_at(self.image, address)
     }
 
+    /// The first data address above `address` that code takes; `u64::MAX` if there is none.
+    pub fn next_anchor(&self, address: u64) -> u64 {
+        self.anchors
+            .get(self.anchors.partition_point(|&anchor| anchor <= address))
+            .copied()
+            .unwrap_or(u64::MAX)
+    }
+
     pub fn seems_not_to_return(&self, callee: u64) -> bool {
         self.final_callees.binary_search(&callee).is_ok()
     }

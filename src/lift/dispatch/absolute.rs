@@ -110,7 +110,11 @@ impl Finder<'_> {
             }
             None => return None,
         };
-        let mut table = RawTable::copy(self.draft, address, 0, words().take(len).collect(), usize::MAX)?;
+        // gcc leaves the tables of switches that it removed. The verifier cannot tell those from more entries.
+        let program = self.draft.program;
+        let unnamed = words().take(((program.next_anchor(address) - address) / 8) as usize).skip(len);
+        let copied = len + unnamed.take_while(|&word| is_code(program, word)).take(LONGEST_COPY).count();
+        let mut table = RawTable::copy(self.draft, address, 0, words().take(copied).collect(), len)?;
         // A case that looks at the label that it was reached by must get the old one.
         let registers: HashSet<u8> = sites.iter().filter_map(|site| Some(site.target?.0)).collect();
         for case in &mut table.targets {
