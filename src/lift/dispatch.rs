@@ -7,6 +7,7 @@
 //! relocated entry that no dispatch claims, leaves the function alone.
 
 mod absolute;
+mod candidate;
 mod copies;
 mod values;
 

@@ -5,7 +5,7 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::copies::{Candidate, last_to_write};
+use super::candidate::{Candidate, last_to_write};
 use crate::arch::{Effects, Flow, Op, Passed, Register, Usage, Width};
 use crate::elf::integer;
 use crate::lift::Draft;

@@ -8,21 +8,13 @@ use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
 
+use super::candidate::{Candidate, last_to_write};
 use super::values::{Join, Value};
 use super::{Dispatches, Findings, Propagation, absolute, propagate};
-use crate::arch::{Effects, Flow, Insn, Op, Operand, Register, Usage};
+use crate::arch::{Effects, Flow, Insn, Op, Operand, Usage};
 use crate::base::Reason;
 use crate::lift::Draft;
 use crate::lift::table::{Formula, RawTable};
-
-/// A dispatch that could use a copied table. The numbers are instruction indices.
-pub(super) struct Candidate {
-    pub table: RawTable,
-    pub jumps: Vec<usize>,
-    pub loads: Vec<usize>,
-    /// If the copy has wider entries.
-    pub edits: Vec<(usize, [u8; 4])>,
-}
 
 pub(in crate::lift) fn copy_tables(draft: &mut Draft) -> Result<Dispatches, Reason> {
     let is_jump = |&index: &usize| draft.code.insns[index].flow == Flow::IndirectJump;
@@ -146,19 +138,6 @@ fn is_sure_half(draft: &Draft, effects: &[Effects], lower: &Operand) -> bool {
         draft.code.operands[draft.code.operands_of(upper)].first()
     };
     upper().is_some_and(|upper| upper.usage == Usage::Page)
-}
-
-/// The instruction that gives `register` the value that it has at `index`, on every path.
-pub(super) fn last_to_write(
-    draft: &Draft,
-    effects: &[Effects],
-    index: usize,
-    register: Register,
-) -> Option<usize> {
-    (0..index)
-        .rev()
-        .take_while(|&before| !draft.leaders[before + 1])
-        .find(|&before| effects[before].clobbers.contains(register))
 }
 
 /// A widened load must never meet the old table, and the old load never the wide one. Both hold if the table's address
