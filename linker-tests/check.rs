@@ -125,6 +125,10 @@ fn reports(linked: &Linked) -> Result<Vec<Value>> {
 }
 
 fn expect_directives(workspace: &Workspace, reports: &[Value]) -> Result<()> {
+    // The directives describe a rewrite with relocations, and mold's are of no use on RISC-V.
+    if workspace.host == Host::Mold && workspace.variant.arch == "riscv64" {
+        return Ok(());
+    }
     let find = |list: &str, name: &str| {
         let mut functions = reports.iter().filter_map(|report| report[list].as_array()).flatten();
         functions.find(|function| function["name"].as_str().is_some_and(|symbol| stands_for(symbol, name)))

@@ -35,7 +35,12 @@ impl CopiedTables {
                 .map_or(code.range.start, |old| old.range.end.next_multiple_of(decoder.alignment() as u64));
             while address < code.range.end {
                 let insn = decoder.decode(image, address);
-                let whole = insn.operand(Usage::Address).or(insn.operand(Usage::Constant));
+                // Any other number lies in the section only by chance.
+                let is_indexed = |start: &u64| {
+                    section.range.contains(start)
+                        && decoder.text(image, address).is_some_and(|text| text.has("*8"))
+                };
+                let whole = insn.operand(Usage::Address).or(insn.operand(Usage::Constant).filter(is_indexed));
                 starts.extend(halves.complete(&insn).or(whole).filter(|start| section.range.contains(start)));
                 address = insn.end();
             }
