@@ -178,6 +178,11 @@ pub trait Arch: micro::Assemble + Sync {
     /// The call of the same length that goes where an indirect jump does.
     fn call_instead(&self, jump: &[u8]) -> Option<Bytes>;
 
+    /// Where a linker's long thunk at `address` leads, if one starts there. It has no relocations.
+    fn thunk_target(&self, _image: &Image, _address: u64) -> Option<u64> {
+        None
+    }
+
     /// Whether an instruction trips a processor erratum if it comes to follow certain others.
     fn needs_lead_in(&self, _insn: &[u8]) -> bool {
         false

@@ -45,6 +45,12 @@ impl Loads {
             let room = image.room.as_ref().filter(|room| load.memory_range().contains(&room.range.start));
             let filled = load.address + load.file_size;
             let filled = room.map_or(filled, |room| filled.max(room.range.end));
+            if filled == load.address {
+                // It has no bytes, so its offset need only match its address.
+                let segment = Segment { offset: load.offset % plan.page_size, ..*load };
+                parts.push(LoadPart { segment, origin, source: load.offset..load.offset });
+                continue;
+            }
             let mut unused = dead_stretches(image, plan, load);
             unused.extend(room.map(|room| room_end..room.range.end));
             let ranges = remainder(plan, load, unused, &mut spare_headers);

@@ -20,6 +20,7 @@ pub(super) fn fixed_targets(program: &Program, may_have_script: bool) -> HashSet
     for range in flawed().map(|(fragment, _)| &fragment.range).chain(program.gaps()) {
         add_hidden_targets(program, range, &mut targets);
     }
+    targets.extend(thunk_targets(program));
     targets.extend(program.frames.personalities());
     let absolute = program.image.symbols.iter().filter(|symbol| symbol.section.is_none());
     targets.extend(absolute.map(|symbol| symbol.address));
@@ -27,6 +28,18 @@ pub(super) fn fixed_targets(program: &Program, may_have_script: bool) -> HashSet
         targets.extend(stored_entries(program));
     }
     targets
+}
+
+/// A linker's thunks lie in code that has no symbol or no relocations, and go on naming the old addresses.
+fn thunk_targets(program: &Program) -> Vec<u64> {
+    let Program { arch, image, .. } = program;
+    let step = arch.facts().instruction_alignment;
+    let fragments = program.fragments().par_iter().map(|fragment| &fragment.range);
+    let bare = fragments
+        .filter(|&range| arch.facts().has_thunks && image.relocations_in(range.clone()).next().is_none());
+    let starts = |range: &Range<u64>| (range.start.next_multiple_of(step)..range.end).step_by(step as usize);
+    let candidates = bare.chain(program.gaps()).flat_map_iter(starts);
+    candidates.filter_map(|address| arch.thunk_target(image, address)).collect()
 }
 
 /// Data among instructions can hide one anywhere, and a call within a section has no relocation to show it.

@@ -210,7 +210,7 @@ fn past_thunk(image: &Image, target: u64, wanted: u64) -> u64 {
     if hops.any(|address| address == wanted) { wanted } else { target }
 }
 
-fn thunk_step(image: &Image, address: u64) -> Option<u64> {
+pub(super) fn thunk_step(image: &Image, address: u64) -> Option<u64> {
     const BR_X16: u32 = 0xd61f_0200;
     let [first, second, third] = [0, 4, 8].map(|offset| word(image.bytes_from(address.wrapping_add(offset))));
     if is_adrp(first) && is_add_immediate(second) && third == BR_X16 {

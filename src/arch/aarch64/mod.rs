@@ -170,6 +170,12 @@ impl Arch for AArch64 {
         (word(jump) & !(31 << 5) == BR && lands_alike).then(|| words([word(jump) | 1 << 21]))
     }
 
+    fn thunk_target(&self, image: &Image, address: u64) -> Option<u64> {
+        let first = word(image.bytes_from(address));
+        let is_long = decode::is_adrp(first) || decode::is_literal_load(first);
+        is_long.then(|| decode::thunk_step(image, address))?
+    }
+
     /// Cortex-A53 erratum 835769: a 64-bit multiply-accumulate can go wrong right after a load or a store.
     fn needs_lead_in(&self, insn: &[u8]) -> bool {
         let (word, accumulator) = (word(insn), super::field(word(insn), 10, 5));
