@@ -58,7 +58,7 @@ pub fn run(Arguments { file, output, in_place, options, test }: &Arguments) -> R
 
     let culprits = Bisection { file, image: &image, options, passes: &passes }.find_culprits()?;
     eprintln!("The test passes when hotlink leaves {} alone:", culprits.join(" and "));
-    println!("--hotlink-skip={}", skip_argument(&culprits)?);
+    println!("--hotlink-skip={}", skip_argument(&culprits));
     Ok(())
 }
 
@@ -118,8 +118,8 @@ impl Bisection<'_> {
 }
 
 /// The value of `skip` that leaves these functions alone, quoted for a shell.
-pub fn skip_argument(names: &[String]) -> Result<String> {
-    Ok(shlex::try_quote(&exactly(names))?.into())
+pub fn skip_argument(names: &[String]) -> String {
+    format!("'{}'", exactly(names).replace('\'', r"'\''"))
 }
 
 fn exactly(names: &[String]) -> String {

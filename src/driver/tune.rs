@@ -159,10 +159,12 @@ fn blame(error: anyhow::Error, expected: &Expected, options: &Options, patience:
     let passes =
         |image: &[u8]| Ok(expected.agrees_with(&expected.trial.run(image, expected.time_limit * patience)?));
     let bisection = Bisection { file: expected.name, image: expected.original, options, passes: &passes };
-    let finding = bisection.find_culprits().and_then(|culprits| {
-        let (names, skip) = (culprits.join(" and "), skip_argument(&culprits)?);
-        Ok(format!("All is well when hotlink leaves {names} alone. Try again with --skip={skip}"))
-    });
-    let finding = finding.unwrap_or_else(|cause| format!("No function was found: {}", describe(&cause)));
+    let finding = match bisection.find_culprits() {
+        Ok(culprits) => {
+            let (names, skip) = (culprits.join(" and "), skip_argument(&culprits));
+            format!("All is well when hotlink leaves {names} alone. Try again with --skip={skip}")
+        }
+        Err(cause) => format!("No function was found: {}", describe(&cause)),
+    };
     anyhow!("nothing was written, because {error}\n{finding}")
 }

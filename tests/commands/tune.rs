@@ -5,13 +5,13 @@ use crate::support::{Run, read_report};
 
 const LIBRARY: &str = "usr/lib/libsteps.so";
 
-/// Holds a program and its library, as they would be installed.
-pub fn installed(name: &str) -> Result<Folder> {
+/// Holds a program and its library, stripped as they would be installed.
+fn installed(name: &str) -> Result<Folder> {
     let folder = Folder::new(name)?;
     folder.write("usr/share/limit", "1000")?;
     let build = r#"mkdir usr/bin usr/lib
-        gcc -O2 -shared -fPIC "$SOURCES/library.c" -o usr/lib/libsteps.so -Wl,-q
-        gcc -O2 "$SOURCES/tool.c" -o usr/bin/tool -Lusr/lib -lsteps -Wl,-rpath,'$ORIGIN/../lib' -Wl,-q"#;
+        gcc -O2 -shared -fPIC "$SOURCES/library.c" -o usr/lib/libsteps.so -s
+        gcc -O2 "$SOURCES/tool.c" -o usr/bin/tool -Lusr/lib -lsteps -Wl,-rpath,'$ORIGIN/../lib' -s"#;
     folder.shell(build).finish()?;
     Ok(folder)
 }
@@ -45,29 +45,28 @@ fn measures_with_another_command_and_keeps_the_counts() -> Result<()> {
     let result = folder.json(&format!("hotlink tune usr/bin/tool -o new {options} -- {{}}"))?;
     assert_eq!(result["measured_on_training_input"], false);
     assert_eq!(folder.shell("wc -l <measured").succeed()?, "15\n");
-    assert_mentions(&folder.shell("hotlink profile show counts").succeed()?, &["main"]);
+    assert_mentions(&folder.shell("hotlink profile show counts").succeed()?, &["function."]);
     Ok(())
 }
 
 #[test]
 fn names_the_function_that_behaves_differently_and_writes_nothing() -> Result<()> {
     let folder = installed("tune-blame")?;
-    let tune = |options| {
+    let tune = |options: &str| {
         folder
             .shell(&format!("hotlink tune {LIBRARY} -o new --budget 0 {options} -- usr/bin/tool introspect"))
     };
-    assert_mentions(
-        &tune("").fail()?,
-        &["nothing was written", "leaves introspect alone", "--skip='^(introspect)$'"],
-    );
+    let message = tune("").fail()?;
+    assert_mentions(&message, &["nothing was written", "leaves function."]);
     assert!(!folder.path("new").exists());
-    tune("--skip='^(introspect)$'").finish()?;
+    let skip = message.split_once("Try again with --").map_or("", |(_, rest)| rest);
+    tune(&format!("--{}", skip.trim_end())).finish()?;
     assert!(folder.path("new").exists());
 
     let test = "sh -c '[ $(usr/bin/tool introspect) = $0 ]' $(usr/bin/tool introspect)";
     let advice =
         folder.shell(&format!("hotlink bisect {LIBRARY} --in-place --shuffle=1 -- {test}")).succeed()?;
-    assert_eq!(advice, "--hotlink-skip='^(introspect)$'\n");
+    assert_eq!(advice, format!("--hotlink-{skip}"));
     Ok(())
 }
 

@@ -16,7 +16,9 @@ static volatile long distance;
 
 __attribute__((noipa)) static void note_caller(void) { distance = etext - (char *)__builtin_return_address(0); }
 
-long introspect(void) {
+__attribute__((noipa)) static long nameless(void) {
   note_caller();
   return distance;
 }
+
+long introspect(void) { return nameless(); }
