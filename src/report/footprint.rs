@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::ungather::PlainLink;
 use crate::layout::Layout;
 use crate::program::{FunctionId, Program};
 
@@ -29,7 +28,6 @@ impl Footprint {
     pub fn new(
         program: &Program,
         layout: &Layout,
-        plain: &PlainLink,
         stayed: impl Iterator<Item = FunctionId>,
         weights: &[u64],
     ) -> Footprint {
@@ -37,15 +35,13 @@ impl Footprint {
             .bodies
             .iter()
             .filter_map(|body| Some((&body.hot, weights[body.function?.index()])))
+            // Others only made room.
+            .filter(|&(_, weight)| weight > 0)
             .collect();
         let stayed: Vec<_> = stayed.flat_map(|id| program.function(id).fragments.clone()).collect();
 
         let origins = moved.iter().flat_map(|(hot, _)| &hot.items).map(|item| item.origin.range());
-        let in_plain_link = |range: Range<u64>| {
-            let start = plain.address(range.start);
-            start..start + (range.end - range.start)
-        };
-        let before = sorted(origins.chain(stayed.clone()).map(in_plain_link));
+        let before = sorted(origins.chain(stayed.clone()));
         let after = sorted(moved.iter().map(|(hot, _)| hot.range()).chain(stayed));
         let change =
             |unit| Change { before: units_touched(&before, unit), after: units_touched(&after, unit) };

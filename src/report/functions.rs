@@ -5,7 +5,6 @@ use std::cmp::Reverse;
 use serde::Serialize;
 
 use super::account::Account;
-use super::ungather::PlainLink;
 use crate::elf::Section;
 use crate::layout::{Layout, Part};
 use crate::program::{FunctionId, Program};
@@ -37,9 +36,6 @@ pub struct Subject {
     pub id: FunctionId,
     pub name: String,
     address: u64,
-    /// Where the plain link would have it, if that is elsewhere.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    plain_address: Option<u64>,
     size: u64,
     pub weight: u64,
 }
@@ -67,12 +63,11 @@ pub struct Left {
 }
 
 impl Functions {
-    pub fn new(program: &Program, layout: &Layout, account: &Account, plain: &PlainLink) -> Functions {
+    pub fn new(program: &Program, layout: &Layout, account: &Account) -> Functions {
         let subject = |id: FunctionId| {
             let (address, size) = (program.function(id).address(), program.function(id).size());
-            let plain_address = Some(plain.address(address)).filter(|&plain| plain != address);
             let name = String::from_utf8_lossy(&program.name(id)).into_owned();
-            Subject { id, name, address, plain_address, size, weight: account.weight_of(id) }
+            Subject { id, name, address, size, weight: account.weight_of(id) }
         };
         let extent = |part: &Part| Extent { address: part.address, size: part.size() };
         let moved: Vec<_> = (layout.bodies.iter())

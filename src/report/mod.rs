@@ -6,7 +6,6 @@ mod footprint;
 mod functions;
 mod html;
 mod stats;
-mod ungather;
 
 use std::path::Path;
 
@@ -19,7 +18,6 @@ pub use stats::Stats;
 use self::advice::Advice;
 use self::footprint::Footprint;
 use self::functions::Functions;
-use self::ungather::PlainLink;
 use crate::base::Stage;
 use crate::layout::Layout;
 use crate::profile::Fit;
@@ -34,7 +32,7 @@ struct Report {
     profile: Option<ProfileShare>,
     stats: Option<Comparison>,
     footprint: Option<Footprint>,
-    /// Whether the plain link's addresses are estimates.
+    /// Whether a host had the linker gather the hot functions, so that "before" is not the plain link.
     gathered: bool,
     verified: Option<Value>,
     stages: Vec<Stage>,
@@ -81,10 +79,6 @@ pub fn conclude(
 
 impl Report {
     fn new(program: &Program, layout: &Layout, account: &Account, options: &Options) -> Report {
-        let plain = match options.is_gathered {
-            true => PlainLink::estimate(program, |id| account.weight_of(id) > 0),
-            false => PlainLink::default(),
-        };
         let mut report = Report {
             file: options.host.output.as_ref().map(|path| path.display().to_string()),
             advice: Vec::new(),
@@ -94,12 +88,12 @@ impl Report {
             gathered: options.is_gathered,
             verified: None,
             stages: Vec::new(),
-            functions: Functions::new(program, layout, account, &plain),
+            functions: Functions::new(program, layout, account),
         };
         if let Some(profile) = &account.profile {
             let left = &report.functions.left;
             let stayed = left.iter().map(|left| left.subject.id);
-            let footprint = Footprint::new(program, layout, &plain, stayed, &profile.weights);
+            let footprint = Footprint::new(program, layout, stayed, &profile.weights);
             report.advice = advice::advise(profile, &footprint, left, options);
             report.footprint = Some(footprint);
 
