@@ -50,7 +50,7 @@ fn describes_the_plain_link_and_says_what_to_do_next() -> Result<()> {
     for options in ["", ",--hotlink-use-old-text=false"] {
         let report = link(&folder, Host::Lld, &all, options)?;
         let pages = |side| report["footprint"]["pages"][side].as_u64().expect("a count");
-        // The hot functions take 282 pages, and lie in nearly all of the 1,450 that the program has.
+        // The hot functions take 282 pages, and lie in nearly all of the 1,460 that the program has.
         assert!((1200..1460).contains(&pages("before")), "{}", report["footprint"]);
         assert!((282..310).contains(&pages("after")), "{}", report["footprint"]);
         assert_eq!(report["file"], "app");
