@@ -167,10 +167,11 @@ fn hot_code_on_huge_pages_stays_in_the_text_segment() -> Result<()> {
         assert_eq!(outputs(&project)?, expected);
         assert_eq!(added_code(&project)? < 16 << 10, is_in_old_code);
 
-        let parts = parts(&support::read_report(&project.path("report.json"))?);
-        let page = parts.iter().filter_map(|[hot, _]| Some(hot.as_ref()?.0 / HUGE_PAGE * HUGE_PAGE)).min();
-        let (page, bytes) = (page.context("nothing moved")?, project.read("app")?);
+        // Lukewarm functions may lie in holes elsewhere.
+        let bytes = project.read("app")?;
         let file = object::File::parse(&*bytes)?;
+        let page =
+            file.symbol_by_name("hot112").context("no hot function")?.address() / HUGE_PAGE * HUGE_PAGE;
         let holds_page = |load: &object::Segment| {
             load.address() <= page && page + HUGE_PAGE <= load.address() + load.size()
         };
