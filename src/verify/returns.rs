@@ -74,11 +74,13 @@ pub fn check_named(
 /// Whether a word lies in a row of pointers to code, whose start the function takes that it points into.
 fn is_in_jump_table(rewrite: &Rewrite, survey: &Survey, data: &DataUses, word: &CodeWord) -> bool {
     let group = survey.group_at(rewrite, word.value.old - 1);
-    survey.taken_up_to(word.address).is_some_and(|start| {
-        let is_unbroken =
-            data.words_in(start..word.address).len() as u64 * u64::from(word.size) == word.address - start;
-        is_unbroken && survey.jumps_indirectly(group) && survey.takes(group, start)
-    })
+    let is_unbroken = |start: u64| {
+        data.words_in(start..word.address).len() as u64 * u64::from(word.size) == word.address - start
+    };
+    // A number in other code may lie within the table by chance.
+    let earlier = survey.taken[..survey.taken.partition_point(|taken| taken.0 <= word.address)].iter().rev();
+    let mut in_row = earlier.take_while(|&&(start, _)| is_unbroken(start));
+    survey.jumps_indirectly(group) && in_row.any(|&(_, tile)| survey.group_of(tile) == group)
 }
 
 /// What a callee reads after a call must be unchanged. Returns how many calls stay undecided.

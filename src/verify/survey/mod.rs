@@ -105,12 +105,6 @@ impl Survey {
         Some(self.taken[..self.taken.partition_point(|taken| taken.0 <= address)].last()?.0)
     }
 
-    /// Whether the code of a group takes `address`.
-    pub fn takes(&self, group: usize, address: u64) -> bool {
-        let rest = &self.taken[self.taken.partition_point(|taken| taken.0 < address)..];
-        rest.iter().take_while(|taken| taken.0 == address).any(|&(_, tile)| self.groups[tile] == group)
-    }
-
     /// Data without a size ends at the next address that has a symbol or that code takes.
     pub fn end_of_object(&self, rewrite: &Rewrite, start: u64) -> u64 {
         let (taken, objects) = (&self.taken, &rewrite.tiles.objects);

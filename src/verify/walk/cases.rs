@@ -183,8 +183,8 @@ impl Walker<'_, '_> {
         self.push_cases(entries, site)
     }
 
-    /// A copy of `count` entries is long enough if the old table ends there too. `next` is where one more old entry
-    /// would lead.
+    /// A copy of `count` entries is long enough if the old table ends there too, or if the index is checked against
+    /// that number. `next` is where one more old entry would lead.
     fn check_length(
         &mut self,
         table: Both<u64>,
@@ -195,13 +195,32 @@ impl Walker<'_, '_> {
         let has_more = table.old + (count + 1) * old_size
             <= self.survey.end_of_object(self.rewrite, table.old)
             && next.is_some_and(|target| self.is_own(target));
-        match has_more {
+        match has_more && !self.has_guard(count) {
             // Any bytes after a table of small entries look like more of them.
             true if old_size < 4 => self.found.summary.undecided += 1,
             true => return Err(Mismatch::at(table, "the copy of a jump table is too short")),
             false => {}
         }
         Ok(())
+    }
+
+    /// Whether an instruction shortly before an indirect jump names `count`, or the last index. A compiler may leave
+    /// an unused table right after a used one, and then only this tells them apart.
+    fn has_guard(&self, count: u64) -> bool {
+        const NEAREST: usize = 16;
+        let labels = &self.walk.labels;
+        let names_bound = |&address: &u64| {
+            let number =
+                self.decoder.text(self.rewrite.images.old, address).and_then(|text| text.last_number());
+            number.is_some_and(|number| number == count || number.wrapping_add(1) == count)
+        };
+        labels.jumps.iter().any(|(jump, _)| {
+            let mut near = vec![jump.address];
+            for index in 0..NEAREST {
+                near.extend(near.get(index).map(|&address| labels.predecessors(address)).unwrap_or_default());
+            }
+            near.iter().take(NEAREST).any(names_bound)
+        })
     }
 
     fn follow_object(&mut self, object: &Range<u64>) {
