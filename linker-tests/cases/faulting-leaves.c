@@ -1,5 +1,4 @@
 // A signal handler knows small functions by their address, so a fault must happen there and not in a copy.
-// host: lld ld
 // modes: pie no-pie shared
 // checks: shuffle profile
 // cflags: -O2 -fcf-protection=none
