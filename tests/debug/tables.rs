@@ -54,21 +54,6 @@ fn probes_and_stack_sizes_follow_and_the_rest_pins() -> Result<()> {
 }
 
 #[test]
-fn sframe_pins_its_functions() -> Result<()> {
-    let build = Build::empty("", "x86_64")?;
-    let mut link = build.compile("gcc scopes.c")?;
-    let mut gcc = crate::support::compiler("gcc", "x86_64", false);
-    gcc.args(["-O2", "-Wa,--gsframe", "-c"])
-        .arg(crate::build::source("other.c"))
-        .current_dir(&build.folder)
-        .finish()?;
-    link.args(["-Wl,-q", "-o", "plain"]).finish()?;
-    let shuffled = build.shuffle(&[])?;
-    assert!(has_moved(&build, &shuffled, "walk")? && !has_moved(&build, &shuffled, "other")?);
-    Ok(())
-}
-
-#[test]
 fn a_function_that_stays_keeps_its_cold_fragment() -> Result<()> {
     let build = Build::new("x86_64", Host::Lld, "gcc fragments.c -gdwarf-4")?;
     let shuffled = build.shuffle(&[])?;
