@@ -30,7 +30,8 @@ fn straddling(shop: &Workshop) -> Result<usize> {
     let extent = |(address, len, text): &(u64, usize, String)| {
         let (operands, symbol) = text.split_once(" <")?;
         let head = u64::from_str_radix(operands.rsplit_once("0x")?.1, 16).ok()?;
-        let is_loop = symbol.starts_with("spin") && !symbol.contains('.') && head < *address;
+        let is_branch = !operands.trim_start().starts_with("adrp") && symbol.contains('+');
+        let is_loop = is_branch && symbol.starts_with("spin") && !symbol.contains('.') && head < *address;
         is_loop.then(|| [head, address + *len as u64 - 1].map(|address| address / CACHE_LINE))
     };
     let loops: Vec<_> = code.iter().filter_map(extent).collect();
