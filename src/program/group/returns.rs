@@ -3,12 +3,15 @@
 //! A return address inside a function is one of its labels, and lifting keeps it right after its call. This file is
 //! about those that are not inside: the end of a function whose last instruction is a call.
 
-use foldhash::HashSet;
+use std::collections::BTreeSet;
 
 use super::Grouper;
 use crate::base::Reason;
 use crate::base::sorted::starting_in;
 use crate::program::Pointer;
+
+/// How far apart the return addresses in a collector's table may lie.
+const LARGEST_RECORD: u64 = 64;
 
 impl Grouper<'_> {
     /// The fragment whose last instruction is a call that returns to `address`.
@@ -35,13 +38,19 @@ impl Grouper<'_> {
                 .index_at(pointer.target)
                 .is_some_and(|index| self.range(index).start != pointer.target)
         };
-        let labels: HashSet<u64> = pointers.iter().filter(is_label).map(|pointer| pointer.word).collect();
+        let labels: BTreeSet<u64> = pointers.iter().filter(is_label).map(|pointer| pointer.word).collect();
         for (pointer, index) in finals {
             // A jump table leads there for a case that cannot happen.
             let neighbours =
                 [pointer.word.wrapping_sub(pointer.size.into()), pointer.word + u64::from(pointer.size)];
-            if !(self.dispatches(index) && neighbours.iter().any(|word| labels.contains(word))) {
-                self.note_final_return(pointer.target);
+            if self.dispatches(index) && neighbours.iter().any(|word| labels.contains(word)) {
+                continue;
+            }
+            // Among other return addresses it is one too, even if the next function starts there.
+            let nearby = pointer.word.saturating_sub(LARGEST_RECORD)..pointer.word + LARGEST_RECORD;
+            match labels.range(nearby).next() {
+                Some(_) => self.pin(index, Reason::InnerReference),
+                None => self.note_final_return(pointer.target),
             }
         }
     }
