@@ -165,6 +165,11 @@ pub trait Arch: micro::Assemble + Sync {
     fn relocate(&self, insn: &[u8], operand: &Operand, site: Site, anchor: u64, target: u64)
     -> Option<Bytes>;
 
+    /// The number that an instruction loads, if it can be the upper half of an absolute address.
+    fn upper_half_of_constant(&self, _insn: &[u8]) -> Option<u64> {
+        None
+    }
+
     /// What an instruction adds to a register, if it can be the lower half of an address.
     fn lower_half(&self, _insn: &[u8]) -> Option<(Register, i64)> {
         None

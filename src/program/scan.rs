@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Program;
+use super::{Program, halves};
 use crate::arch::{Code, Flaw, Flow, Insn, Operand, Registers, Usage};
 use crate::base::Reason;
 use crate::elf::{CANNOT_FOLLOW, Plan, Relocation};
@@ -59,6 +59,7 @@ impl Scan {
         };
         scan.note_ending(program, &range, code);
         scan.note_linkage(program, code);
+        scan.operands.extend(halves::constants(program, &code.insns));
         scan.note_section_references(program, plan, &range, code)?;
         decode_overlapping(program, &range, code);
 

@@ -167,6 +167,11 @@ impl Arch for RiscV {
         encode::relocate(Word::read(insn), target.wrapping_sub(origin) as i64)
     }
 
+    fn upper_half_of_constant(&self, insn: &[u8]) -> Option<u64> {
+        let word = Word::read(insn);
+        (word.opcode() == format::LUI).then(|| word.upper() as u64)
+    }
+
     fn lower_half(&self, insn: &[u8]) -> Option<(Register, i64)> {
         let word = Word::read(insn);
         let is_addition = (word.opcode(), word.funct3()) == (format::OP_IMM, 0) && word.rd() != ZERO;
