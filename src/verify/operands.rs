@@ -228,6 +228,10 @@ pub struct LatestHalves {
 }
 
 impl LatestHalves {
+    pub fn forget(&mut self, registers: Registers) {
+        self.known &= !registers;
+    }
+
     /// The address that `insn` completes.
     pub fn complete(&mut self, insn: &Insn) -> Option<u64> {
         let base = self.values.get((insn.reads & self.known).trailing_zeros() as usize);

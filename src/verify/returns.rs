@@ -60,19 +60,21 @@ pub fn check_named(
     }
     let check = |call: &MovedCall| {
         let name = names.get(&call.end.old)?.iter().filter(|name| name.value != call.end).min()?;
-        Some(
-            Mismatch::at(call.site, "the call no longer returns to the address that is named")
-                .from(name.site),
-        )
+        let problem = "the call no longer returns to the address that is named";
+        Some((Mismatch::at(call.site, problem).from(name.site), call.end.old))
     };
     // With neither symbols nor FDEs, the name may as well mean a function that follows a call which never returns.
-    let is_doubtful = |mismatch: &Mismatch| rewrite.tiles.at(mismatch.at.old).is_some_and(|tile| tile.is_gap);
+    let is_in_gap = |address| rewrite.tiles.at(address).is_some_and(|tile| tile.is_gap);
+    let is_doubtful = |(mismatch, end): &(Mismatch, u64)| {
+        is_in_gap(mismatch.at.old) || rewrite.keeps_old_code && is_in_gap(*end)
+    };
     let (doubtful, certain): (Vec<_>, Vec<_>) = calls.par_iter().filter_map(check).partition(is_doubtful);
-    certain.into_iter().min().map_or(Ok(doubtful.len()), Err)
+    certain.into_iter().map(|(mismatch, _)| mismatch).min().map_or(Ok(doubtful.len()), Err)
 }
 
 /// Whether a word lies in a row of pointers to code, whose start the function takes that it points into.
 fn is_in_jump_table(rewrite: &Rewrite, survey: &Survey, data: &DataUses, word: &CodeWord) -> bool {
+    const NEARBY_ENTRIES: u64 = 256;
     let group = survey.group_at(rewrite, word.value.old - 1);
     let is_unbroken = |start: u64| {
         data.words_in(start..word.address).len() as u64 * u64::from(word.size) == word.address - start
@@ -80,14 +82,25 @@ fn is_in_jump_table(rewrite: &Rewrite, survey: &Survey, data: &DataUses, word: &
     // A number in other code may lie within the table by chance.
     let earlier = survey.taken[..survey.taken.partition_point(|taken| taken.0 <= word.address)].iter().rev();
     let mut in_row = earlier.take_while(|&&(start, _)| is_unbroken(start));
-    survey.jumps_indirectly(group) && in_row.any(|&(_, tile)| survey.group_of(tile) == group)
+    // Without symbols, a cold part may not be known as one. Other entries then show whose table it is.
+    let leads_into = |start: u64, taker: usize| {
+        let words = data.words_in(start..word.address + NEARBY_ENTRIES * u64::from(word.size));
+        rewrite.keeps_old_code
+            && words.iter().any(|other| survey.group_at(rewrite, other.value.old - 1) == taker)
+    };
+    in_row.any(|&(start, tile)| {
+        let taker = survey.group_of(tile);
+        survey.jumps_indirectly(taker) && (taker == group || leads_into(start, taker))
+    })
 }
 
 /// What a callee reads after a call must be unchanged. Returns how many calls stay undecided.
 pub fn check_bytes_after<'a>(rewrite: &Rewrite<'a>, calls: &[MovedCall]) -> Result<usize, Mismatch> {
     const BATCH: usize = 64;
     // An inlined callee has been shown not to use its return address.
-    let calls: Vec<_> = calls.iter().filter(|call| call.end.new != 0).collect();
+    // The call of an undefined weak function leads to no code.
+    let runs_code = |call: &MovedCall| call.callee.is_none_or(|callee| rewrite.images.old.is_code(callee));
+    let calls: Vec<_> = calls.iter().filter(|call| call.end.new != 0 && runs_code(call)).collect();
     let mut callees: Vec<_> = calls.iter().filter_map(|call| Some((call.callee?, call.link))).collect();
     callees.par_sort_unstable();
     callees.dedup();

@@ -42,6 +42,12 @@ impl CopiedTables {
                 };
                 let whole = insn.operand(Usage::Address).or(insn.operand(Usage::Constant).filter(is_indexed));
                 starts.extend(halves.complete(&insn).or(whole).filter(|start| section.range.contains(start)));
+                // A copy is found relative to the code, so an absolute upper half starts a mere number.
+                if insn.operand(Usage::High).is_some()
+                    && decoder.text(image, address).is_some_and(|text| text.is_any(&["lui"]))
+                {
+                    halves.forget(insn.writes);
+                }
                 address = insn.end();
             }
         }
