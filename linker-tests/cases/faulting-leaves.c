@@ -1,4 +1,5 @@
 // A signal handler knows small functions by their address, so a fault must happen there and not in a copy.
+// host(riscv64): lld ld
 // modes: pie no-pie shared
 // checks: shuffle profile
 // cflags: -O2 -fcf-protection=none

@@ -35,9 +35,13 @@ fn damaged_images_never_crash() -> Result<()> {
             [("input", "rewrite damaged -o unused --shuffle=1 --verify"), ("output", "verify input damaged")]
         {
             let (sound, mut refusals) = (fs::read(folder.join(name))?, 0);
+            // Most of an output may be padding.
+            let used: Vec<usize> = (0..sound.len())
+                .filter(|&index| sound[index / 8 * 8..=index].iter().any(|&byte| byte != 0))
+                .collect();
             for _ in 0..25 {
                 let mut image = sound.clone();
-                (0..8).for_each(|_| image[random.below(sound.len())] = random.pick(&[0, 0x7f, 0x80, 0xff]));
+                (0..8).for_each(|_| image[random.pick(&used)] = random.pick(&[0, 0x7f, 0x80, 0xff]));
                 fs::write(folder.join("damaged"), image)?;
                 let ended = capped(&folder, words).output()?;
                 ensure!(
@@ -87,8 +91,10 @@ fn refusals() -> Result<()> {
 
     let far = r#"extern "C" void far() { asm("lea -0x7ffffff0(%%rip), %%rax" ::: "rax"); }"#;
     let folder = sample("too-far", "x86_64", far)?.folder;
-    let message = capped(&folder, "rewrite input -o unused --shuffle=1").fail()?;
-    ensure!(message.contains("out of reach once far moves"), "{message}");
+    capped(&folder, "rewrite input -o output --shuffle=1 --verify --report=report.json").finish()?;
+    let report: serde_json::Value = serde_json::from_slice(&fs::read(folder.join("report.json"))?)?;
+    let stays = |left: &serde_json::Value| left["name"] == "far" && left["reason"] == "no-scratch-register";
+    ensure!(report["left"].as_array().is_some_and(|left| left.iter().any(stays)), "{report}");
 
     let folder = sample("too-large", "x86_64", "char gap[(2ul << 30) - (1 << 16)];")?.folder;
     let message = capped(&folder, "rewrite input -o unused --instrument=unused").fail()?;

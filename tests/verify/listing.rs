@@ -99,10 +99,12 @@ impl<'a> Listing<'a> {
         Some(Line { len: insn.len(), mnemonic: mnemonic.into(), operands, target })
     }
 
-    /// The instructions that calls, jumps and branches lead to from `run`.
+    /// The instructions that calls, jumps and branches lead to from the start of a function.
     pub fn reached_directly(&self) -> BTreeSet<u64> {
+        let entries =
+            self.file.symbols().filter(|symbol| symbol.name().is_ok_and(|name| !name.contains('.')));
         let (mut reached, mut pending) =
-            (BTreeSet::new(), Vec::from_iter(self.file.symbol_by_name("run").map(|run| run.address())));
+            (BTreeSet::new(), Vec::from_iter(entries.map(|symbol| symbol.address())));
         while let Some(address) = pending.pop() {
             if let Some(line) = self.lines.get(&address).filter(|_| reached.insert(address)) {
                 let leaves =
