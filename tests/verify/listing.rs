@@ -99,12 +99,18 @@ impl<'a> Listing<'a> {
         Some(Line { len: insn.len(), mnemonic: mnemonic.into(), operands, target })
     }
 
-    /// The instructions that calls, jumps and branches lead to from the start of a function.
-    pub fn reached_directly(&self) -> BTreeSet<u64> {
-        let entries =
-            self.file.symbols().filter(|symbol| symbol.name().is_ok_and(|name| !name.contains('.')));
+    /// The instructions that calls, jumps and branches lead to, from each old entry that now jumps to its copy.
+    pub fn reached_directly(&self, before: &Listing) -> BTreeSet<u64> {
+        let first_word =
+            |listing: &Listing, address| listing.file.data()[listing.offset(address)..][..4].to_vec();
+        let copy = |old: object::read::elf::ElfSymbol64<'_, '_, object::LittleEndian>| {
+            let is_patched = before.lines.contains_key(&old.address())
+                && first_word(before, old.address()) != first_word(self, old.address());
+            let name = old.name().ok().filter(|name| is_patched && !name.contains('.'))?;
+            Some(self.file.symbol_by_name(name)?.address())
+        };
         let (mut reached, mut pending) =
-            (BTreeSet::new(), Vec::from_iter(entries.map(|symbol| symbol.address())));
+            (BTreeSet::new(), Vec::from_iter(before.file.symbols().filter_map(copy)));
         while let Some(address) = pending.pop() {
             if let Some(line) = self.lines.get(&address).filter(|_| reached.insert(address)) {
                 let leaves =

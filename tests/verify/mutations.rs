@@ -253,7 +253,7 @@ fn check(arch: &'static str, has_relocations: bool) -> Result<()> {
         // No pointer changes, and the other kinds are checked in the same way as with relocations.
         kinds.retain(|(kind, _)| ["a jump's target", "a displacement", "a table entry"].contains(kind));
         // A copy's computed gotos lead back to the old code, so the copies of their targets never run.
-        let reached = subject.after.reached_directly();
+        let reached = subject.after.reached_directly(&subject.before);
         for (_, mutations) in &mut kinds {
             mutations.retain(|(address, _)| {
                 reached.contains(address) || !subject.after.lines.contains_key(address)
