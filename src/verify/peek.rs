@@ -76,7 +76,10 @@ impl<'e> Examiner<'e> {
                 Flow::Jump => pending.push((insn.target, held)),
                 Flow::Branch => pending.extend([(insn.target, held.clone()), (insn.end(), held)]),
                 Flow::Call | Flow::IndirectCall if self.surely_returns(&insn) => {
-                    held.registers.retain(|(_, value)| matches!(value, Tracked::Stack(_)));
+                    let frame = stack | self.decoder.frame_pointer();
+                    held.registers.retain(|(register, value)| {
+                        register & frame != 0 && matches!(value, Tracked::Stack(_))
+                    });
                     pending.push((insn.end(), held));
                 }
                 Flow::Call | Flow::IndirectCall => peek.is_partial = true,

@@ -31,6 +31,8 @@ pub trait InsnDecoder {
 
     fn stack_pointer(&self) -> Registers;
 
+    fn frame_pointer(&self) -> Registers;
+
     /// The copies, additions, loads and stores that an instruction amounts to, as far as they are simple.
     fn moves(&self, text: &Text) -> Vec<Move>;
 

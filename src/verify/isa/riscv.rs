@@ -184,6 +184,10 @@ impl InsnDecoder for RiscV {
         SP
     }
 
+    fn frame_pointer(&self) -> Registers {
+        1 << 8
+    }
+
     fn moves(&self, text: &Text) -> Vec<Move> {
         simple_move(text).into_iter().collect()
     }

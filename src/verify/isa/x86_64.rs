@@ -325,6 +325,10 @@ impl InsnDecoder for X86_64 {
         RSP
     }
 
+    fn frame_pointer(&self) -> Registers {
+        RBP
+    }
+
     fn moves(&self, text: &Text) -> Vec<Move> {
         moves(text)
     }

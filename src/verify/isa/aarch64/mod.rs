@@ -44,6 +44,10 @@ impl InsnDecoder for AArch64 {
         SP
     }
 
+    fn frame_pointer(&self) -> Registers {
+        1 << 29
+    }
+
     fn moves(&self, text: &Text) -> Vec<Move> {
         decode::moves(text).unwrap_or_default()
     }
