@@ -34,6 +34,12 @@ pub enum Micro {
         scratch: Registers,
         is_atomic: bool,
     },
+    /// If the word `distance` bytes above the address that comes with it is 0: adds one to the word at that address,
+    /// and copies the sum there. It has the registers of [`Assemble::rank_form`].
+    Rank {
+        scratch: Registers,
+        distance: u32,
+    },
     /// Adds one to the word that `at` points to. It may change `at` and two more registers.
     Increment {
         at: Register,
@@ -54,6 +60,9 @@ pub enum Micro {
     Enter,
     Return,
 }
+
+/// The most that [`Micro::Rank`] spans on every ISA.
+pub const LARGEST_RANK_DISTANCE: u32 = 0xfff << 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Size {
@@ -182,6 +191,10 @@ pub trait Assemble {
     fn names_syscall(&self, insn: &[u8], call: Syscall) -> bool;
 
     fn counter_form(&self, dead: Registers, is_atomic: bool) -> CounterForm;
+
+    fn rank_form(&self, dead: Registers) -> CounterForm {
+        self.counter_form(dead, false)
+    }
 
     /// An instruction that loads where an indirect call or jump will go, while `depth` more bytes are on the
     /// stack. An address operand stays as far from its end as it was.

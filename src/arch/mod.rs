@@ -33,7 +33,7 @@ use crate::{Error, Result};
 pub const CACHE_LINE: u64 = 64;
 
 /// One instruction, or the few that stand for one.
-pub type Bytes = arrayvec::ArrayVec<u8, 31>;
+pub type Bytes = arrayvec::ArrayVec<u8, 36>;
 
 pub fn bytes(slice: &[u8]) -> Bytes {
     slice.try_into().expect("no encoding is that long")

@@ -21,7 +21,8 @@ pub(super) fn append(
     let slab =
         writer.append_zeros(Access::Write, ".hotlink.counters", 8, geometry.slab_size + geometry.page_size);
     let state = writer.append(Access::Write, ".hotlink.state", 8, state);
-    CounterAddresses { header, slab, counters: slab + geometry.table_size, state }
+    let clock = slab + geometry.table_size;
+    CounterAddresses { header, slab, clock, counters: clock + geometry.ranks_size, state }
 }
 
 /// Where an indirect transfer can land in the new code, and the input address that this stands for.

@@ -64,6 +64,8 @@ pub enum NewCode {
 pub enum RuntimeSymbol {
     /// One of the function's own.
     Counter(u32),
+    /// How many functions this process has entered. Their ranks follow it.
+    Clock,
     Slab,
     State,
     Header,

@@ -36,6 +36,7 @@ pub struct DataAddresses {
 pub struct CounterAddresses {
     pub header: u64,
     pub slab: u64,
+    pub clock: u64,
     pub counters: u64,
     pub state: u64,
 }
@@ -67,6 +68,7 @@ impl Addresses {
     ) -> u64 {
         match symbol {
             RuntimeSymbol::Counter(index) => data.counters + 8 * u64::from(body.first_counter + index),
+            RuntimeSymbol::Clock => data.clock,
             RuntimeSymbol::Slab => data.slab,
             RuntimeSymbol::State => data.state,
             RuntimeSymbol::Header => data.header,

@@ -19,15 +19,18 @@ pub use frame::Frame;
 pub use hook::{Hook, Startup, dynamic_table, dynamic_value};
 pub use hugify::hugify;
 
-use crate::arch::micro::Micro;
+use crate::arch::micro::{LARGEST_RANK_DISTANCE, Micro};
 use crate::arch::{Arch, Registers};
 use crate::ir::{Inserted, Liveness, NewCode, RuntimeSymbol};
-use crate::profile::counts::{self, Geometry, Ledger};
+use crate::profile::counts::{self, Geometry, Ledger, RANK_SIZE};
 use crate::profile::names::Names;
 use crate::program::{FunctionId, Program};
 use crate::{Error, Options, Result};
 use forks::Forks;
 use trace::Trace;
+
+/// With the clock, which takes the place of the first.
+const MOST_RANKS: u32 = LARGEST_RANK_DISTANCE / RANK_SIZE;
 
 /// Code that is the same wherever it is used. The numbers index [`Startup::snippets`].
 #[derive(Clone, Copy)]
@@ -127,6 +130,11 @@ impl<'a> Runtime<'a> {
             .map_or_else(find, |entry| *self.dead_at_entry[entry.id.0 as usize].get_or_init(find))
     }
 
+    /// Which of a slab's ranks is a function's.
+    pub fn rank_number(&self, id: FunctionId) -> Option<u32> {
+        Some(id.0 + 1).filter(|&number| number < MOST_RANKS)
+    }
+
     fn snippet(&self, snippet: Snippet) -> NewCode {
         NewCode::Snippet { index: snippet as u8, size: self.snippets[snippet as usize].len() as u16 }
     }
@@ -189,7 +197,8 @@ impl Counters<'_> {
     ) -> CounterSections {
         let ledgers: Vec<Ledger> = self.ledgers.into_iter().map(|(_, ledger)| ledger).collect();
         let counters = ledgers.iter().map(|ledger| u64::from(ledger.counters)).sum();
-        let geometry = Geometry::new(self.table_bits, counters, page_size);
+        let ranks = MOST_RANKS.min(program.functions.len() as u32 + 1);
+        let geometry = Geometry::new(self.table_bits, ranks, counters, page_size);
         let (id, description) = counts::head(program.image, &self.names, landings, ledgers, &geometry);
         let own_name = format!("{id:016x}.{}", counts::EXTENSION);
         let file_name = self.file_name.unwrap_or(own_name.as_bytes());

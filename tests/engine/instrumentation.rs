@@ -247,13 +247,24 @@ fn damaged_and_foreign_files_are_errors() -> Result<()> {
 #[test]
 fn stored_profiles_open() -> Result<()> {
     let shop = Workshop::new("stored", "x86_64", "gcc")?;
-    let stored = format!("{PROJECT}/tests/engine/stored/version-1");
-    let counters = command("xz").args(["-dc", &format!("{stored}.hlcounts.xz")]).finish()?.stdout;
-    fs::write(shop.path("old.hlcounts"), counters)?;
-    let (counts, converted) =
-        (Counts::of(&shop, "old.hlcounts")?, Counts::of(&shop, &format!("{stored}.hlprof"))?);
-    assert_eq!((counts.entries("main"), counts.entries("work")), (1, 100));
-    assert_eq!(counts.0, converted.0);
+    let convert = |input: &str| {
+        command(HOTLINK)
+            .current_dir(&shop.folder)
+            .args(["profile", "convert", input, "-o", "new.hlprof"])
+            .finish()?;
+        anyhow::Ok(fs::read(shop.path("new.hlprof"))?)
+    };
+    for version in [1, 2] {
+        let stored = format!("{PROJECT}/tests/engine/stored/version-{version}");
+        let counters = command("xz").args(["-dc", &format!("{stored}.hlcounts.xz")]).finish()?.stdout;
+        fs::write(shop.path("old.hlcounts"), counters)?;
+        let counts = Counts::of(&shop, "old.hlcounts")?;
+        assert_eq!((counts.entries("main"), counts.entries("work")), (1, 100));
+        let whole = convert("old.hlcounts")?;
+        assert!(whole == convert(&format!("{stored}.hlprof"))?, "version {version}");
+        // The list of first entries comes last, and ends with a rank.
+        assert_eq!(whole.last() == Some(&0), version == 1);
+    }
     Ok(())
 }
 

@@ -69,6 +69,18 @@ fn increment(at: Register, offset: u32, value: Register, status: Option<Register
     }
 }
 
+/// A second `adrp` could trip erratum 843419, so the clock's page is found by its distance.
+fn rank(at: Register, value: Register, site: Site, clock: u64, rank: u64) -> Option<Bytes> {
+    let step = |opcode| words([op(opcode | 1 << 22, at, at) | (((rank >> 12) - (clock >> 12)) as u32) << 10]);
+    let reach = |opcode| access(opcode, value, at, rank as u32 & 0xfff, Size::Word);
+    let skip_if_set = 0xb500_0000 | 7 << 5 | u32::from(value.0);
+    let test = words([adrp(at.0.into(), site, rank)?, reach(LOAD), skip_if_set]);
+    let tick = increment(at, clock as u32 & 0xfff, value, None);
+    [test, step(SUBTRACT_IMMEDIATE), tick, step(ADD_IMMEDIATE), words([reach(STORE)])]
+        .into_iter()
+        .reduce(concat)
+}
+
 impl Assemble for AArch64 {
     fn machine(&self) -> &Machine {
         &MACHINE
@@ -92,6 +104,10 @@ impl Assemble for AArch64 {
                         increment(at, target as u32 & 0xfff, value, None),
                     ),
                 });
+            }
+            Micro::Rank { scratch, distance } => {
+                let mut scratch = scratch.iter();
+                return rank(scratch.next()?, scratch.next()?, site, target, target + u64::from(distance));
             }
             Micro::Increment { at, scratch: [value, status], is_atomic } => {
                 return Some(increment(at, 0, value, is_atomic.then_some(status)));

@@ -3,7 +3,9 @@
 use object::elf;
 
 use super::encode::{relative_pair, relocate};
-use super::format::{AMO, BRANCH, I_IMMEDIATE, JALR, LOAD, LUI, OP, OP_IMM, OP_IMM_32, SYSTEM, Word};
+use super::format::{
+    AMO, B_OFFSET, BRANCH, I_IMMEDIATE, JALR, LOAD, LUI, OP, OP_IMM, OP_IMM_32, SYSTEM, Word,
+};
 use super::{RA, RiscV, SP, ZERO};
 use crate::arch::micro::{Assemble, CounterForm, Machine, Micro, Relation, Size, Syscall};
 use crate::arch::{Bytes, Condition, Register, Registers, Site, concat, fits, words};
@@ -57,6 +59,20 @@ fn increment(at: Register, value: Register) -> [Word; 3] {
     ]
 }
 
+fn count(at: Register, value: Register, site: Site, target: u64) -> Option<Bytes> {
+    let [load, add, store] = increment(at, value);
+    let code = concat(relative_pair(at.0.into(), load, site, target)?, words([add.0]));
+    Some(concat(code, relocate(store, site.distance_to(target))?))
+}
+
+fn rank(at: Register, value: Register, site: Site, clock: u64, rank: u64) -> Option<Bytes> {
+    let [load, _, store] = increment(at, value);
+    let reach = |access, offset| relative_pair(at.0.into(), access, site.after(offset), rank);
+    let skip_if_set = Word::r_type(BRANCH, 1, 0, value.0.into(), ZERO).with(B_OFFSET, 28);
+    let tick = count(at, value, site.after(12), clock)?;
+    [reach(load, 0)?, words([skip_if_set.0]), tick, reach(store, 28)?].into_iter().reduce(concat)
+}
+
 impl Assemble for RiscV {
     fn machine(&self) -> &Machine {
         &MACHINE
@@ -74,9 +90,11 @@ impl Assemble for RiscV {
                 if is_atomic {
                     return Some(concat(load_address(at)?, atomic_increment(at, value)));
                 }
-                let [load, add, store] = increment(at, value);
-                let code = concat(relative_pair(at.0.into(), load, site, target)?, words([add.0]));
-                return Some(concat(code, relocate(store, site.distance_to(target))?));
+                return count(at, value, site, target);
+            }
+            Micro::Rank { scratch, distance } => {
+                let mut scratch = scratch.iter();
+                return rank(scratch.next()?, scratch.next()?, site, target, target + u64::from(distance));
             }
             Micro::Increment { at, scratch: [value, _], is_atomic } => {
                 return Some(if is_atomic {

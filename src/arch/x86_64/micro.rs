@@ -17,6 +17,8 @@ const SAVE_FLAGS: &[u8] = &[0x9f, 0x0f, 0x90, 0xc0];
 /// `add $127, %al; sahf`.
 const RESTORE_FLAGS: &[u8] = &[0x04, 0x7f, 0x9e];
 const ACCUMULATOR: Register = Register(RAX as u8);
+/// `jrcxz` tests this register and needs no flags.
+const TESTED_WITHOUT_FLAGS: Register = Register(1);
 
 static MACHINE: Machine = Machine {
     stack_pointer: Register(RSP as u8),
@@ -51,6 +53,21 @@ fn memory(opcode: &[u8], reg: Register, base: Register, offset: i32) -> Bytes {
 /// `code` followed by an operation on the word at `target`.
 fn then_relative(code: Bytes, opcode: u8, reg: Register, address: u64, target: u64) -> Option<Bytes> {
     relative(&concat(code, head(&[opcode], 0, reg, Register(5))), 4, Site::at(address), target)
+}
+
+fn rank(value: Register, address: u64, clock: u64, rank: u64) -> Option<Bytes> {
+    let then = |code, opcode, reg, target| then_relative(code, opcode, reg, address, target);
+    let code = if value == TESTED_WITHOUT_FLAGS {
+        // `jrcxz` over a `jmp` to the end.
+        let code = concat(then(Bytes::new(), LOAD, value, rank)?, bytes(&[0xe3, 2, 0xeb, 25]));
+        let code = concat(then(code, LOAD, value, clock)?, memory(&[LEA], value, value, 1));
+        then(code, STORE, value, clock)?
+    } else {
+        // `cmp $0`, whose displacement counts from after the immediate, and `jne` to the end.
+        let code = concat(then(Bytes::new(), 0x83, Register(7), rank - 1)?, bytes(&[0, 0x75, 21]));
+        then(then(code, 0xff, Register(0), clock)?, LOAD, value, clock)?
+    };
+    then(code, STORE, value, rank)
 }
 
 fn number(call: Syscall) -> i32 {
@@ -120,6 +137,9 @@ impl Assemble for X86_64 {
                     then_relative(code, STORE, value, address, target)?
                 }
             },
+            Micro::Rank { scratch, distance } => {
+                rank(scratch.first()?, address, target, target + u64::from(distance))?
+            }
             Micro::Increment { at, is_atomic, .. } => {
                 concat(lock_if(is_atomic), memory(&[0xff], Register(0), at, 0))
             }
@@ -158,6 +178,17 @@ impl Assemble for X86_64 {
     fn counter_form(&self, dead: Registers, is_atomic: bool) -> CounterForm {
         let count = usize::from(!dead.contains(Register(OTHER_FLAGS as u8)));
         CounterForm::choose(count, if is_atomic { MACHINE.flags_keeper } else { FACTS.general_scratch }, dead)
+    }
+
+    fn rank_form(&self, dead: Registers) -> CounterForm {
+        let (tested, are_flags_dead) =
+            (Registers::from_iter([TESTED_WITHOUT_FLAGS]), dead.contains(Register(OTHER_FLAGS as u8)));
+        let others = FACTS.general_scratch - tested;
+        CounterForm::choose(
+            1,
+            if are_flags_dead && !(others & dead).is_empty() { others } else { tested },
+            dead,
+        )
     }
 
     fn capture_target(&self, insn: &[u8], to: Register, depth: u16) -> Option<Bytes> {

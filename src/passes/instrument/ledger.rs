@@ -3,7 +3,7 @@
 use super::flow::{Count, Solution};
 use super::model::Model;
 use crate::ir::Graph;
-use crate::profile::counts::{Account, Ledger};
+use crate::profile::counts::{Account, Ledger, Record};
 use crate::profile::sketch::Sketch;
 use crate::program::Program;
 use crate::runtime::Runtime;
@@ -18,6 +18,7 @@ pub fn of(program: &Program, runtime: &Runtime, graph: &Graph, model: &Model, so
     records.extend(model.meanings.iter().zip(&solution.counts).filter_map(|(meaning, count)| {
         Some((model.record(program, graph, *meaning)?, number(count.as_ref()?)))
     }));
+    records.extend(runtime.rank_number(graph.function).map(|number| (Record::FirstEntry, number)));
     let routines = function.fragments.iter().flat_map(|range| runtime.names.routines_in(range));
     let shapes = routines.map(|routine| {
         let start = routine.range.start.wrapping_sub(function.address()) as i32;

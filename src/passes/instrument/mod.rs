@@ -34,6 +34,7 @@ pub fn instrument(
     let model = Model::new(graph);
     let dead = Dead::new(program, runtime, graph, known.of(program, runtime, &graph.code.insns));
     let mut probes = Probes::new(program, runtime, graph, &model, dead);
+    probes.rank_first_entry();
     probes.follow_forks();
     probes.watch_for_filters();
     let solution =

@@ -1,4 +1,4 @@
-//! Chooses where each piece of new code goes: counters, traces, and the code for forks.
+//! Chooses where each piece of new code goes: counters, traces, ranks, and the code for forks.
 
 use std::ops::Range;
 
@@ -11,6 +11,7 @@ use super::model::{Meaning, Model, Stretch};
 use crate::arch::micro::{CounterForm, Micro};
 use crate::arch::{Flow, Insn, Registers};
 use crate::ir::{BlockId, Destination, Graph, Inserted, NewCode, RuntimeSymbol};
+use crate::profile::counts::RANK_SIZE;
 use crate::program::Program;
 use crate::runtime::{Frame, Runtime};
 
@@ -23,8 +24,6 @@ pub struct Probes<'g> {
     graph: &'g Graph,
     model: &'g Model,
     dead: Dead,
-    /// The cost of a counter that finds everything dead.
-    least_cost: (usize, usize),
     /// Those for one position are in order.
     pub insertions: Vec<Insertion>,
     pub detours: Vec<Detour>,
@@ -42,9 +41,8 @@ impl<'g> Probes<'g> {
         model: &'g Model,
         dead: Dead,
     ) -> Self {
-        let least_cost = cost(program.arch.counter_form(Registers::ALL, runtime.is_atomic));
         let insertions = Vec::with_capacity(model.stretches.len());
-        Probes { program, runtime, graph, model, dead, least_cost, insertions, detours: Vec::new() }
+        Probes { program, runtime, graph, model, dead, insertions, detours: Vec::new() }
     }
 
     fn insert(&mut self, id: BlockId, position: usize, code: impl IntoIterator<Item = Inserted>) {
@@ -102,32 +100,40 @@ impl<'g> Probes<'g> {
 
     fn count(&self, form: CounterForm, origin: u64, word: RuntimeSymbol) -> SmallVec<[Inserted; 1]> {
         let count = Micro::Count { scratch: form.scratch, is_atomic: self.runtime.is_atomic };
-        let count = NewCode::Micro(count, Some(word));
+        self.with_spills(form, origin, NewCode::Micro(count, Some(word)))
+    }
+
+    fn with_spills(&self, form: CounterForm, origin: u64, code: NewCode) -> SmallVec<[Inserted; 1]> {
         if form.spilled.is_empty() {
-            return smallvec![Inserted { code: count, origin, depth: 0 }];
+            return smallvec![Inserted { code, origin, depth: 0 }];
         }
         let frame = Frame::new(self.program.arch, form.spilled);
         let plain = |micro| NewCode::Micro(micro, None);
-        frame.around(origin, frame.save().map(plain).chain([count]).chain(frame.restore().map(plain))).into()
+        frame.around(origin, frame.save().map(plain).chain([code]).chain(frame.restore().map(plain))).into()
     }
 
     /// Adds one to a word at the cheapest position in some stretches, if they have any.
     fn count_in(&mut self, nodes: &[u32], word: RuntimeSymbol) -> bool {
-        let Some((id, position, form)) = self.cheapest_position(nodes) else { return false };
+        let form_for = |dead| self.program.arch.counter_form(dead, self.runtime.is_atomic);
+        let Some((id, position, form)) = self.cheapest_position(nodes, form_for) else { return false };
         self.insert(id, position, self.count(form, self.origin(id, position), word));
         true
     }
 
-    fn cheapest_position(&self, nodes: &[u32]) -> Option<(BlockId, usize, CounterForm)> {
+    fn cheapest_position(
+        &self,
+        nodes: &[u32],
+        form_for: impl Fn(Registers) -> CounterForm,
+    ) -> Option<(BlockId, usize, CounterForm)> {
+        let least_cost = cost(form_for(Registers::ALL));
         let mut best: Option<(BlockId, usize, CounterForm)> = None;
         for stretch in nodes.iter().map(|&node| &self.model.stretches[node as usize]) {
             for position in self.positions(stretch) {
-                let dead = self.dead.within(self.graph, stretch.block, position);
-                let form = self.program.arch.counter_form(dead, self.runtime.is_atomic);
+                let form = form_for(self.dead.within(self.graph, stretch.block, position));
                 if best.is_none_or(|(.., best)| cost(form) < cost(best)) {
                     best = Some((stretch.block, position, form));
                 }
-                if cost(form) == self.least_cost {
+                if cost(form) == least_cost {
                     return best;
                 }
             }
@@ -176,6 +182,18 @@ impl<'g> Probes<'g> {
             Meaning::Entry(index) => block(graph.entries[index]),
             Meaning::Pad(index) => block(graph.pads[index].1),
             Meaning::Transfer(_) | Meaning::Balance => None,
+        }
+    }
+
+    /// Has the function note how many others were entered before it. That must precede its first call.
+    pub fn rank_first_entry(&mut self) {
+        let graph = self.graph;
+        let node = self.model.node_at(graph, graph[graph.entries[0]].range.start);
+        let place = self.cheapest_position(node.as_slice(), |dead| self.program.arch.rank_form(dead));
+        if let Some(((id, position, form), number)) = place.zip(self.runtime.rank_number(graph.function)) {
+            let rank = Micro::Rank { scratch: form.scratch, distance: number * RANK_SIZE };
+            let rank = NewCode::Micro(rank, Some(RuntimeSymbol::Clock));
+            self.insert(id, position, self.with_spills(form, self.origin(id, position), rank));
         }
     }
 

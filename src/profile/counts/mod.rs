@@ -2,7 +2,7 @@
 //!
 //! The program carries the file's head, a header and a description of its counters, and writes it on its first
 //! run. Slabs follow, one for each process that ran at the same time as others: a hash table of indirect
-//! transfers, then the counters. The profile is their sum.
+//! transfers, the ranks in which functions were first entered, then the counters. The profile is their sum.
 
 mod folder;
 mod read;
@@ -20,7 +20,7 @@ use super::names::Names;
 use crate::elf::Image;
 
 pub const MAGIC: &[u8; 6] = b"HLCNTS";
-const VERSION: u16 = 1;
+const VERSION: u16 = 2;
 pub const EXTENSION: &str = "hlcounts";
 /// A power of two. More processes than this at one time share slabs.
 pub const MOST_SLABS: u64 = 64;
@@ -28,6 +28,8 @@ pub const MOST_SLABS: u64 = 64;
 /// then the count.
 pub const SLOT_SIZE: u64 = 16;
 pub const TRACE_PROBES: u64 = 64;
+/// A function's rank in the slab's latest process, then its least in all before. 0 stands for none.
+pub const RANK_SIZE: u32 = 16;
 
 /// The offsets of the header's words.
 pub struct Header;
@@ -38,12 +40,15 @@ impl Header {
     pub const DESCRIPTION_END: u8 = 16;
     pub const FIRST_SLAB: u8 = 24;
     pub const SLAB_SIZE: u8 = 32;
-    const TABLE_SIZE: u8 = 40;
-    pub const SIZE: usize = 48;
+    pub const TABLE_SIZE: u8 = 40;
+    /// Version 1 has no ranks, and its header ends here.
+    pub const RANKS_SIZE: u8 = 48;
+    pub const SIZE: usize = 56;
 }
 
 pub struct Geometry {
     pub table_size: u64,
+    pub ranks_size: u64,
     pub slab_size: u64,
     pub page_size: u64,
 }
@@ -94,6 +99,8 @@ pub enum Record {
     Arrival {
         at: i32,
     },
+    /// Its number is that of a rank, not of a count.
+    FirstEntry,
 }
 
 /// An encoded [`Account`], with what the link still needs to know.
@@ -116,13 +123,15 @@ fn compress(value: &impl Serialize) -> Vec<u8> {
 }
 
 impl Geometry {
-    pub fn new(table_bits: u8, counters: u64, page_size: u64) -> Geometry {
+    pub fn new(table_bits: u8, ranks: u32, counters: u64, page_size: u64) -> Geometry {
         // No kernel has larger base pages.
         let page_size = page_size.min(1 << 16);
         let table_size = ((1 << table_bits) + TRACE_PROBES) * SLOT_SIZE;
+        let ranks_size = u64::from(ranks * RANK_SIZE);
         Geometry {
             table_size,
-            slab_size: (table_size + 8 * counters + 1).next_multiple_of(page_size),
+            ranks_size,
+            slab_size: (table_size + ranks_size + 8 * counters + 1).next_multiple_of(page_size),
             page_size,
         }
     }
@@ -176,7 +185,8 @@ pub fn head(
 /// Fills in the header.
 fn seal(mut head: Vec<u8>, geometry: &Geometry) -> (u64, Vec<u8>) {
     let end = head.len() as u64;
-    let words = [end, end.next_multiple_of(geometry.page_size), geometry.slab_size, geometry.table_size];
+    let &Geometry { table_size, ranks_size, slab_size, page_size } = geometry;
+    let words = [end, end.next_multiple_of(page_size), slab_size, table_size, ranks_size];
     let (start, rest) = head.split_at_mut(Header::DESCRIPTION_END.into());
     rest[..8 * words.len()].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
     let id = id_of(rest);

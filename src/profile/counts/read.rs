@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -10,11 +11,11 @@ use foldhash::HashMap;
 use memmap2::{Mmap, MmapOptions};
 use rayon::prelude::*;
 
-use super::{Account, Description, Header, Index, MAGIC, MOST_SLABS, Record, VERSION, id_of};
+use super::{Account, Description, Header, Index, MAGIC, MOST_SLABS, RANK_SIZE, Record, VERSION, id_of};
 use crate::base::sorted::Starts;
 use crate::elf::integer;
 use crate::profile::fault::fault;
-use crate::profile::model::{Branch, Function, Location, Profile, Shape, increase, total};
+use crate::profile::model::{Branch, FirstEntry, Function, Location, Profile, Shape, increase, total};
 use crate::{Error, Result};
 
 /// No part of a description unpacks to more.
@@ -26,10 +27,12 @@ pub(super) struct CountsFile<'p> {
     path: &'p Path,
     file: File,
     head: Mmap,
+    header_size: usize,
     /// The hash of the code that was instrumented.
     pub code: u64,
     slabs: std::iter::StepBy<Range<u64>>,
     table_size: usize,
+    ranks_size: usize,
 }
 
 /// Counts between offsets in the image. A target of 0 is outside it.
@@ -38,6 +41,7 @@ struct Counts {
     jumps: Vec<(u32, u32, u64)>,
     calls: Vec<(u32, u32, u64)>,
     arrivals: Vec<(u32, u64)>,
+    ranks: Vec<(u32, u32)>,
     shapes: Vec<(u32, Shape)>,
 }
 
@@ -50,12 +54,9 @@ pub(super) fn is_unfinished(path: &Path) -> bool {
     let (mut header, Ok(file)) = ([0; Header::SIZE], File::open(path)) else { return false };
     file.read_at(&mut header, 0).is_ok() && {
         let end = integer(&header[Header::DESCRIPTION_END.into()..][..8], false);
-        header == [0; Header::SIZE] || file.metadata().is_ok_and(|metadata| metadata.len() == end)
+        header[..Header::RANKS_SIZE.into()].iter().all(|&byte| byte == 0)
+            || file.metadata().is_ok_and(|metadata| metadata.len() == end)
     }
-}
-
-fn description_in(head: &[u8]) -> Option<Description<'_>> {
-    postcard::from_bytes(&head[Header::SIZE..]).ok()
 }
 
 fn unpack(packed: &[u8]) -> Option<Vec<u8>> {
@@ -71,38 +72,48 @@ impl<'p> CountsFile<'p> {
         let mut header = [0; Header::SIZE];
         file.read_exact_at(&mut header, 0).map_err(|_| fault(path, DAMAGED))?;
         let word = |offset: u8| integer(&header[offset.into()..][..8], false);
-        match header.strip_prefix(MAGIC).map(|rest| integer(&rest[..2], false)) {
+        let (header_size, ranks_size) = match header
+            .strip_prefix(MAGIC)
+            .map(|rest| integer(&rest[..2], false))
+        {
             None => return Err(fault(path, "not a file that an instrumented program wrote")),
+            Some(1) => (Header::RANKS_SIZE.into(), 0),
             Some(version) if version != u64::from(VERSION) => {
                 return Err(fault(
                     path,
-                    format!("the profile has format version {version}; this hotlink reads {VERSION}"),
+                    format!("the profile has format version {version}; this hotlink reads 1 to {VERSION}"),
                 ));
             }
-            Some(_) => {}
-        }
+            Some(_) => (Header::SIZE, word(Header::RANKS_SIZE)),
+        };
         let end = Some(word(Header::DESCRIPTION_END)).filter(|end| (Header::SIZE as u64..=len).contains(end));
         let end = end.ok_or_else(|| fault(path, DAMAGED))?;
         // SAFETY: programs that are still running write only to the slabs, or write the same head again.
         let head = unsafe { MmapOptions::new().len(end as usize).map(&file) }.map_err(Error::io(path))?;
         let is_intact = id_of(&head[Header::DESCRIPTION_END.into()..]) == word(Header::ID);
-        let description = description_in(&head).filter(|_| is_intact).ok_or_else(|| fault(path, DAMAGED))?;
+        let description = postcard::from_bytes::<Description>(&head[header_size..]).ok();
+        let description = description.filter(|_| is_intact).ok_or_else(|| fault(path, DAMAGED))?;
 
         let (first, slab_size, table_size) =
             (word(Header::FIRST_SLAB), word(Header::SLAB_SIZE), word(Header::TABLE_SIZE));
         let counters = total(description.chunks.iter().map(|chunk| chunk.0.into()));
         let space = len.saturating_sub(first);
-        let holds_all = counters.saturating_mul(8).saturating_add(table_size) < slab_size;
+        let holds_all = total([table_size, ranks_size, counters.saturating_mul(8)]) < slab_size;
         if !holds_all || !space.is_multiple_of(slab_size) || !(1..=MOST_SLABS).contains(&(space / slab_size))
         {
             return Err(fault(path, DAMAGED));
         }
         let slabs = (first..len).step_by(slab_size as usize);
-        Ok(CountsFile { path, file, code: description.code, head, slabs, table_size: table_size as usize })
+        let (code, table_size, ranks_size) = (description.code, table_size as usize, ranks_size as usize);
+        Ok(CountsFile { path, file, code, head, header_size, slabs, table_size, ranks_size })
+    }
+
+    fn description(&self) -> Option<Description<'_>> {
+        postcard::from_bytes(&self.head[self.header_size..]).ok()
     }
 
     pub fn index(&self) -> Result<Index> {
-        let bytes = description_in(&self.head).and_then(|description| unpack(description.index));
+        let bytes = self.description().and_then(|description| unpack(description.index));
         bytes.and_then(|bytes| postcard::from_bytes(&bytes).ok()).ok_or_else(|| fault(self.path, DAMAGED))
     }
 
@@ -134,21 +145,33 @@ impl<'p> CountsFile<'p> {
         Ok(Counts { calls: pairs.into_iter().map(call).collect(), ..Counts::default() })
     }
 
+    /// By number, the least that any process gave.
+    fn ranks(&self) -> Result<Vec<Option<NonZeroU32>>> {
+        let mut ranks = vec![None; self.ranks_size / RANK_SIZE as usize];
+        self.read_slabs(self.table_size, self.ranks_size / 8, |words| {
+            for (least, pair) in ranks.iter_mut().zip(words.as_chunks::<2>().0) {
+                let given = pair.iter().filter_map(|word| NonZeroU32::new(u64::from_le_bytes(*word) as u32));
+                *least = given.chain(*least).min();
+            }
+        })?;
+        Ok(ranks)
+    }
+
     /// `counters` are the numbers of those that the chunk describes.
-    fn chunk(&self, counters: Range<usize>, packed: &[u8]) -> Result<Counts> {
+    fn chunk(&self, counters: Range<usize>, packed: &[u8], ranks: &[Option<NonZeroU32>]) -> Result<Counts> {
         let mut sums = vec![0; counters.len()];
-        self.read_slabs(self.table_size + 8 * counters.start, counters.len(), |words| {
+        self.read_slabs(self.table_size + self.ranks_size + 8 * counters.start, counters.len(), |words| {
             sums.iter_mut().zip(words).for_each(|(sum, word)| increase(sum, u64::from_le_bytes(*word)));
         })?;
         if sums.iter().all(|&count| count == 0) {
             return Ok(Counts::default());
         }
-        Counts::of_chunk(&sums, packed).ok_or_else(|| fault(self.path, DAMAGED))
+        Counts::of_chunk(&sums, packed, ranks).ok_or_else(|| fault(self.path, DAMAGED))
     }
 
     fn profile(&self) -> Result<Profile> {
-        let description = description_in(&self.head).ok_or_else(|| fault(self.path, DAMAGED))?;
-        let mut end = 0;
+        let description = self.description().ok_or_else(|| fault(self.path, DAMAGED))?;
+        let (ranks, mut end) = (self.ranks()?, 0);
         let chunks: Vec<_> = (description.chunks.iter())
             .map(|&(count, packed)| {
                 end += count as usize;
@@ -160,7 +183,7 @@ impl<'p> CountsFile<'p> {
             || {
                 chunks
                     .into_par_iter()
-                    .map(|(counters, packed)| self.chunk(counters, packed))
+                    .map(|(counters, packed)| self.chunk(counters, packed, &ranks))
                     .collect::<Result<_>>()
             },
         );
@@ -171,18 +194,18 @@ impl<'p> CountsFile<'p> {
 }
 
 impl Counts {
-    fn of_chunk(mut counters: &[u64], packed: &[u8]) -> Option<Counts> {
+    fn of_chunk(mut counters: &[u64], packed: &[u8], ranks: &[Option<NonZeroU32>]) -> Option<Counts> {
         let mut all = Counts::default();
         for (count, account) in postcard::from_bytes::<Vec<(u32, &[u8])>>(&unpack(packed)?).ok()? {
             let own = counters.split_off(..count as usize)?;
             if own.iter().any(|&count| count > 0) {
-                all.add(postcard::from_bytes(account).ok()?, own.to_vec())?;
+                all.add(postcard::from_bytes(account).ok()?, own.to_vec(), ranks)?;
             }
         }
         Some(all)
     }
 
-    fn add(&mut self, account: Account, mut counts: Vec<u64>) -> Option<()> {
+    fn add(&mut self, account: Account, mut counts: Vec<u64>, ranks: &[Option<NonZeroU32>]) -> Option<()> {
         for terms in &account.sums {
             counts.push(
                 terms
@@ -191,9 +214,14 @@ impl Counts {
             );
         }
         let absolute = |offset: i32| account.address.wrapping_add_signed(offset);
-        for &(record, count) in &account.records {
-            match (record, *counts.get(count as usize)?) {
+        for &(record, number) in &account.records {
+            let value = match record {
+                Record::FirstEntry => ranks.get(number as usize)?.map_or(0, |rank| rank.get().into()),
+                _ => *counts.get(number as usize)?,
+            };
+            match (record, value) {
                 (_, 0) => {}
+                (Record::FirstEntry, rank) => self.ranks.push((account.address, rank as u32)),
                 (Record::Jump { from, to }, count) => self.jumps.push((absolute(from), absolute(to), count)),
                 (Record::Call { from, to }, count) => self.calls.push((absolute(from), absolute(to), count)),
                 (Record::Arrival { at }, count) => self.arrivals.push((absolute(at), count)),
@@ -237,6 +265,10 @@ fn assemble(index: Index, parts: Vec<Counts>) -> Profile {
             count,
             mispredicted: 0,
         }));
+    }
+    for &(address, rank) in parts.iter().flat_map(|part| &part.ranks) {
+        let Location { function, .. } = locate(&mut profile, address);
+        profile.first_entries.push(FirstEntry { function, rank });
     }
     for (address, shape) in parts.into_iter().flat_map(|part| part.shapes) {
         let Location { function, .. } = locate(&mut profile, address);

@@ -147,8 +147,8 @@ fn hlprof_holds_everything_and_notices_damage() {
     for length in 6..bytes.len() {
         assert_eq!(complaint(&bytes[..length]), "p: the profile is truncated or damaged");
     }
-    bytes[6] = 2;
-    assert_eq!(complaint(&bytes), "p: the profile has format version 2; this hotlink reads 1");
+    bytes[6] = 3;
+    assert_eq!(complaint(&bytes), "p: the profile has format version 3; this hotlink reads 1 to 2");
 }
 
 #[test]

@@ -49,6 +49,12 @@ impl<'a> Binding<'a> {
         self.pairing.weight_of(id)
     }
 
+    /// How many functions had been entered once this one first was, if the profile tells.
+    pub fn rank_of(&self, id: FunctionId) -> Option<u32> {
+        let members = &self.pairing.shares.get(&id)?.members;
+        members.iter().filter_map(|&member| self.pairing.profile.rank_of(member)).min()
+    }
+
     /// The graph must be as it was lifted. Returns how often the function was entered.
     pub fn annotate(&self, program: &Program, graph: &mut Graph) -> (u64, Staleness) {
         annotate::annotate(&self.pairing, &self.habits, program, graph)

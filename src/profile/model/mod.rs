@@ -27,6 +27,8 @@ pub struct Profile {
     pub events: BTreeSet<String>,
     /// Whether a jump's source may be the start of its block, rather than the jump itself.
     pub coarse_sources: bool,
+    /// Only an instrumented program records these. It is last, because version 1 of the format lacks it.
+    pub first_entries: Vec<FirstEntry>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -132,6 +134,13 @@ pub struct Sample {
     pub count: u64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FirstEntry {
+    pub function: u32,
+    /// 1 for the first function that a process entered, and so on. Of several runs, the least counts.
+    pub rank: u32,
+}
+
 impl Branch {
     /// Whether this stays inside one function. A jump to a function's own start counts as a call.
     pub fn is_local(&self) -> bool {
@@ -152,6 +161,11 @@ impl Profile {
     /// The profile must be canonical.
     pub fn samples_in(&self, function: u32) -> &[Sample] {
         run_of(&self.samples, function, |sample| sample.at.function)
+    }
+
+    /// The profile must be canonical.
+    pub fn rank_of(&self, function: u32) -> Option<u32> {
+        Some(run_of(&self.first_entries, function, |entry| entry.function).first()?.rank)
     }
 
     /// How much each function ran: the calls to it, the branches and calls in it, and its samples. BOLT also
@@ -214,6 +228,9 @@ impl Profile {
                 (branch.from, branch.to) = (moved(branch.from), moved(branch.to));
             }
             part.samples.iter_mut().for_each(|sample| sample.at = moved(sample.at));
+            sum.first_entries.extend(part.first_entries.iter().filter_map(|entry| {
+                Some(FirstEntry { function: *numbers.get(entry.function as usize)?, ..*entry })
+            }));
             sum.branches.append(&mut part.branches);
             sum.samples.append(&mut part.samples);
             sum.events.append(&mut part.events);
@@ -221,6 +238,8 @@ impl Profile {
         }
         sum.branches.retain(|branch| branch.count > 0);
         sum.samples.retain(|sample| sample.count > 0);
+        sum.first_entries.sort_unstable();
+        sum.first_entries.dedup_by_key(|entry| entry.function);
 
         sum.branches.par_sort_unstable_by_key(|branch| (branch.from, branch.to));
         sum.branches.dedup_by(|next, kept| {

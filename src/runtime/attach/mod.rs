@@ -6,6 +6,7 @@ mod failure;
 mod file;
 mod library;
 mod path;
+mod ranks;
 mod slab;
 mod state;
 
@@ -94,7 +95,7 @@ fn attach(
     let (file, failed, end) = (script.variable(-1), script.label(), script.label());
     failure::hold_signals(script, at);
     open(script, at, file, failed);
-    slab::claim_and_map(script, at, file, failed);
+    ranks::carry_over(script, at, |script| slab::claim_and_map(script, at, file, failed));
     syscall!(script, Close, file);
     script.jump(end);
 

@@ -8,7 +8,7 @@ use crate::verify::read::{ElfFile, Relocation};
 
 /// What an ISA's probes look like.
 pub struct ProbeForms {
-    /// The mnemonics of each way to add one to a word.
+    /// The mnemonics of each way to add one to a word, or to give a function its rank.
     pub counters: &'static [&'static [&'static str]],
     /// How many bytes below the stack pointer a program may use.
     pub red_zone: u64,

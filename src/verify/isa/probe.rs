@@ -124,8 +124,11 @@ impl ProbeReader<'_> {
             let insns: Vec<Insn> = mnemonics.iter().map(read).collect::<Option<_>>()?;
             let stays_in_counters =
                 |insn: &Insn| insn.operand(Usage::Access).is_none() || self.names_counters(insn);
-            let counts =
-                insns.iter().any(|insn| self.names_counters(insn)) && insns.iter().all(stays_in_counters);
+            let is_start = |address| address == self.next || insns.iter().any(|insn| insn.address == address);
+            let counts = insns.iter().any(|insn| self.names_counters(insn))
+                && insns
+                    .iter()
+                    .all(|insn| stays_in_counters(insn) && (!insn.is_direct() || is_start(insn.target)));
             let written = insns.iter().fold(0, |all, insn| all | insn.writes | insn.updates);
             counts.then_some(if saves_flags { written & !forms.flags.0 } else { written })
         })

@@ -34,6 +34,7 @@ static PROBES: ProbeForms = ProbeForms {
         &["auipc", "ld", "addi", "sd"],
         &["auipc", "addi", "addi", "amoadd.d"],
         &["auipc", "mv", "addi", "amoadd.d"],
+        &["auipc", "ld", "bnez", "auipc", "ld", "addi", "sd", "auipc", "sd"],
     ],
     red_zone: 0,
     flags: (0, ""),

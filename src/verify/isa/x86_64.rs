@@ -41,6 +41,8 @@ static PROBES: ProbeForms = ProbeForms {
         &["lock inc"],
         &["mov", "lea", "mov"],
         &["lahf", "seto", "lock inc", "add", "sahf"],
+        &["cmp", "jne", "inc", "mov", "mov"],
+        &["mov", "jrcxz", "jmp", "mov", "lea", "mov", "mov"],
     ],
     red_zone: 128,
     flags: (FLAGS, "sahf"),

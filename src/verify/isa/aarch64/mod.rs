@@ -15,7 +15,11 @@ use crate::verify::read::{ElfFile, Relocation};
 use decode::{LINKAGE, SP};
 
 static PROBES: ProbeForms = ProbeForms {
-    counters: &[&["adrp", "ldr", "add", "str"], &["adrp", "add", "ldxr", "add", "stxr", "cbnz"]],
+    counters: &[
+        &["adrp", "ldr", "add", "str"],
+        &["adrp", "add", "ldxr", "add", "stxr", "cbnz"],
+        &["adrp", "ldr", "cbnz", "sub", "ldr", "add", "str", "add", "str"],
+    ],
     red_zone: 0,
     flags: (0, ""),
     thunk_registers: LINKAGE,
