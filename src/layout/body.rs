@@ -199,6 +199,8 @@ pub struct Body {
     pub first_counter: u32,
     /// How often it was entered.
     pub count: u64,
+    /// Whether it ran too seldom to show that its cold part does not.
+    pub may_run_cold: bool,
     pub calls: Vec<Call>,
     pub weights: Vec<Weight>,
 }

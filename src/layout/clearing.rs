@@ -50,7 +50,8 @@ pub(super) fn clear(
 ) -> Clearing {
     let size: u64 =
         bodies.iter().map(|body| body.hot.size() + body.alignment.max(body.most_padding) / 2).sum();
-    let wanted = size + size / 32;
+    let doubtful: u64 = bodies.iter().filter(|body| body.may_run_cold).map(|body| body.cold.size()).sum();
+    let wanted = size + size / 32 + doubtful;
     let kept = bodies.iter().filter(|body| !body.vacates()).filter_map(|body| Some((body.function?, None)));
     let vacating = vacating(program, bodies);
     let mut surveyor = Surveyor { program, reclaimer, vacating, tried: kept.collect(), may_move_bystanders };

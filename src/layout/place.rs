@@ -1,7 +1,7 @@
 //! Gives every part an address, for the sizes that parts have at the moment.
 //!
 //! Hot parts form a row, in function order. It runs through the clearing, and on into the room and the new segment.
-//! Everything else fills the holes that are left, and then follows the row. gdb moves a breakpoint that lies below its
+//! The cold parts that may well run end the row. Everything else fills the holes that are left, and then follows the row. gdb moves a breakpoint that lies below its
 //! function's entry to the entry, so a cold part always lies above its hot part.
 
 use std::cmp::Reverse;
@@ -46,6 +46,10 @@ impl Placer {
 
     fn is_undivided(&self, body: &Body) -> bool {
         body.function.is_some_and(|id| self.undivided.contains(&id))
+    }
+
+    fn has_cold_part_in_row(&self, body: &Body) -> bool {
+        body.may_run_cold && self.is_in_row(body) && !self.is_undivided(body) && !body.cold.items.is_empty()
     }
 
     /// `free` are the vacated bytes that no stub needs. Each of `clusters` is placed whole before the next.
@@ -116,6 +120,12 @@ impl Placer {
             end.or_else(|| may_lie_apart.then(|| holes.take(floor, size, &mut place))?)
                 .or_else(|| tail.take(floor, size, &mut place));
         }
+        for body in bodies.iter_mut().filter(|body| self.has_cold_part_in_row(body)) {
+            let (floor, size) = (body.hot.range().end, body.cold.size());
+            let take =
+                |space: &mut Space| space.take(floor, size, |free| place_cold(facts, &mut body.cold, free));
+            [&mut clearing, &mut holes, &mut *tail].into_iter().find_map(take);
+        }
         let mut rest = [clearing.into_rest(), holes.into_rest()].concat();
         rest.retain(|range| !range.is_empty());
         merge(&mut rest);
@@ -143,7 +153,8 @@ impl Placer {
             } else if !self.is_in_row(body) {
                 loose.push((body.hot.size(), index));
             }
-            loose.extend((has_cold && !is_undivided).then(|| (body.cold.size(), index)));
+            let is_loose = has_cold && !is_undivided && !self.has_cold_part_in_row(body);
+            loose.extend(is_loose.then(|| (body.cold.size(), index)));
         }
         if self.ground.uses_old_text {
             loose.sort_unstable_by_key(|&(size, index)| (Reverse(size), index));

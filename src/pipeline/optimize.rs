@@ -48,9 +48,11 @@ pub fn optimize<'a>(
     let profile = account_for(program, &binding, &functions);
     let warnings = profile.fit.judge(options)?.into_iter().collect();
     let bodies = functions.into_iter().map(|function| function.body).collect();
-    let bodies =
-        clock.stage("order functions", || layout::order_functions(bodies, options.reorder_functions));
-    let account = Account { purpose: Purpose::Optimized, left, profile: Some(profile) };
+    let rank_of = |id| binding.rank_of(id);
+    let (bodies, start_up) = clock
+        .stage("order functions", || layout::order_functions(bodies, options.reorder_functions, rank_of));
+    let account =
+        Account { purpose: Purpose::Optimized, left, profile: Some(ProfileAccount { start_up, ..profile }) };
     Moves { bodies, account, warnings, ..Moves::default() }.with_huge_pages(program, options)
 }
 
@@ -95,6 +97,7 @@ fn account_for(program: &Program, binding: &Binding, functions: &[Optimized]) ->
         homeless_weight: binding.homeless_weight,
         lost_weight: staleness.lost,
         fit: binding.fit(staleness),
+        start_up: Vec::new(),
         before: functions.iter().map(|function| function.before).fold(Stats::default(), Stats::plus),
         after: functions.iter().map(|function| function.after).fold(Stats::default(), Stats::plus),
     }

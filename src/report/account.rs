@@ -24,6 +24,8 @@ pub struct ProfileAccount {
     /// Of the code that has changed too much for its counts to be of use.
     pub lost_weight: u64,
     pub fit: Fit,
+    /// The functions that lie in the order of their first entries.
+    pub start_up: Vec<FunctionId>,
     pub before: Stats,
     /// Without the direct transfers, whose forms are not final yet.
     pub after: Stats,
