@@ -5,6 +5,7 @@
 //! The bytes say where it points, because linkers relax instructions and leave the relocations as they were.
 
 mod aarch64;
+mod access;
 mod code;
 mod disassembler;
 mod effects;
@@ -20,6 +21,7 @@ use std::ops::Range;
 
 use object::elf;
 
+pub use access::{DataAccess, UnlinkedCode};
 pub use code::{Code, Flaw, Flow, Insn, Operand, Usage};
 pub use disassembler::disassembler;
 pub use effects::{Effects, Memory, Op, Register, Registers, Traffic, Width};

@@ -83,6 +83,24 @@ pub struct Options {
     #[arg(long, value_name = "ALGORITHM", default_value = "cdsort")]
     pub reorder_functions: FunctionOrder,
 
+    /// In a link: put the data that executed code refers to side by side
+    #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub(crate) reorder_data: bool,
+
+    /// In a link: pack relative relocations, if the program already needs a glibc that reads them
+    #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub(crate) pack_relocations: bool,
+
+    /// What the host did for `reorder_data`.
+    #[arg(skip)]
+    pub(crate) data_order: Option<DataOrder>,
+
+    /// Whether it packed relocations for `pack_relocations`.
+    #[arg(skip)]
+    pub(crate) has_packed_relocations: bool,
+
     /// Separate cold blocks from hot ones
     #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
@@ -133,6 +151,17 @@ pub enum FunctionOrder {
     None,
     Hfsort,
     Cdsort,
+}
+
+/// The image does not show where its data would have been, so the host tells the report.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DataOrder {
+    pub objects: usize,
+    /// That hold those of them which executed code names.
+    pub pages_before: u64,
+    pub pages_after: u64,
+    /// Of the sections that it refers to and that hold all of a file's data.
+    pub shared_bytes: u64,
 }
 
 /// The linker options that a host takes off the link line, because they would hide what the rewrite needs.

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail};
 use regex::bytes::{NoExpand, Regex};
@@ -56,6 +57,7 @@ pub struct Host {
     program: PathBuf,
     /// The line came in a response file, so it may be too long for `exec`.
     wants_response_file: bool,
+    version: OnceLock<Option<[u32; 2]>>,
 }
 
 impl Host {
@@ -75,7 +77,13 @@ impl Host {
             None => search::namesake(name, triple)?,
         };
         let wants_response_file = !request.response_files.is_empty();
-        Ok(Self { flavor: flavor(name, request), built_in, program, wants_response_file })
+        Ok(Self {
+            flavor: flavor(name, request),
+            built_in,
+            program,
+            wants_response_file,
+            version: OnceLock::new(),
+        })
     }
 
     /// Becomes the host, for a link in which hotlink has no part.
@@ -120,6 +128,21 @@ impl Host {
     /// wild is known to lack `-q`. Of any other host, that is learnt by trying.
     pub fn can_keep_relocations(&self) -> bool {
         !self.program.file_name().is_some_and(|name| name == "wild" || name == "ld.wild")
+    }
+
+    /// The major and minor version, if it is lld or GNU ld. Other linkers are only driven as those are.
+    pub fn version(&self) -> Option<[u32; 2]> {
+        *self.version.get_or_init(|| {
+            let ask = || {
+                String::from_utf8(self.command(&["--version".into()], false).ok()?.0.output().ok()?.stdout)
+                    .ok()
+            };
+            let text = self.built_in.map(|lld| format!("LLD {}", lld.version)).or_else(ask)?;
+            let name = if self.flavor == Flavor::Lld { r"\bLLD" } else { "^GNU ld .*" };
+            let [major, minor] =
+                regex::Regex::new(&format!(r"{name} (\d+)\.(\d+)")).ok()?.captures(&text)?.extract().1;
+            Some([major.parse().ok()?, minor.parse().ok()?])
+        })
     }
 
     pub fn is_lld_with(&self, option: &str) -> Result<bool> {

@@ -10,6 +10,16 @@ use super::script::Scripts;
 use crate::capi::arguments::PREFIX;
 use crate::driver::files::{self, STANDARD_OUTPUT};
 
+/// Options with which the user has taken the order of sections in hand.
+const ORDER_SECTIONS: &str = "symbol-ordering-file call-graph-ordering-file section-ordering-file sort-section \
+    shuffle-sections randomize-section-padding bp-startup-sort bp-compression-sort section-start unique";
+
+/// Something that the line has the linker take code and data from.
+pub enum Linked {
+    Path(PathBuf),
+    Library { name: OsString, is_static: bool },
+}
+
 #[derive(Default)]
 pub struct LinkLine {
     /// The arguments without those that strip or ask for a map.
@@ -19,6 +29,9 @@ pub struct LinkLine {
     pub output: PathBuf,
     /// The objects, libraries and scripts that are named by their paths.
     pub inputs: Vec<PathBuf>,
+    pub linked: Vec<Linked>,
+    pub library_folders: Vec<PathBuf>,
+    pub sysroot: Option<PathBuf>,
     pub map: Option<PathBuf>,
     pub dependency_file: Option<PathBuf>,
     pub import_library: Option<PathBuf>,
@@ -26,6 +39,10 @@ pub struct LinkLine {
     pub emits_relocations: bool,
     pub omits_section_headers: bool,
     pub keeps_names_mangled: bool,
+    pub is_position_independent: bool,
+    pub orders_sections: bool,
+    /// The line says whether to pack relocations.
+    pub chooses_packing: bool,
     /// `-O2` or `--branch-to-branch`.
     pub may_shortcut_branches: bool,
     pub merges_debug_names: bool,
@@ -39,7 +56,8 @@ pub struct LinkLine {
     pub only_asks: bool,
     /// Why this link makes nothing that hotlink can rewrite.
     pub unserved: Option<String>,
-    library_folders: Vec<PathBuf>,
+    /// Whether `-l` takes only archives at this point of the line. The others are those of `--push-state`.
+    wants_archives: (bool, Vec<bool>),
 }
 
 impl LinkLine {
@@ -91,6 +109,15 @@ impl LinkLine {
 
             ("o" | "output", _) => self.output = path(),
             ("L" | "library-path", _) => self.library_folders.push(path()),
+            ("sysroot", _) => self.sysroot = Some(path()),
+            ("", _) => self.linked.push(Linked::Path(path())),
+            ("l" | "library", _) => {
+                self.linked.push(Linked::Library { name: path().into(), is_static: self.wants_archives.0 });
+            }
+            ("static" | "Bstatic" | "dn" | "non_shared", _) => self.wants_archives.0 = true,
+            ("Bdynamic" | "dy" | "call_shared", _) => self.wants_archives.0 = false,
+            ("push-state", _) => self.wants_archives.1.push(self.wants_archives.0),
+            ("pop-state", _) => self.wants_archives.0 = self.wants_archives.1.pop().unwrap_or_default(),
             ("Map" | "M" | "print-map", _) => return self.ask_for_map(value.filter(|_| text != "-"), flavor),
             ("dependency-file", "-") if flavor == Flavor::Lld => {
                 self.dependency_file = Some(STANDARD_OUTPUT.into());
@@ -105,6 +132,12 @@ impl LinkLine {
             ("branch-to-branch", _) => self.may_shortcut_branches = true,
             ("debug-names" | "no-debug-names", _) => self.merges_debug_names = name == "debug-names",
             ("T" | "script" | "default-script" | "dT", _) => self.has_script = true,
+            ("pie" | "pic-executable" | "shared" | "Bshareable", _) => self.is_position_independent = true,
+            ("no-pie", _) => self.is_position_independent = false,
+            ("pack-dyn-relocs", _) | ("z", "pack-relative-relocs" | "nopack-relative-relocs") => {
+                self.chooses_packing = true;
+            }
+            _ if option::is_among(ORDER_SECTIONS, name) => self.orders_sections = true,
             ("stats" | "perf", _) => self.prints_afterwards = true,
             ("version" | "help", _) => self.only_asks = true,
 

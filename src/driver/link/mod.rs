@@ -1,15 +1,20 @@
 //! hotlink as `ld`, `ld.lld` or `ld.mold`: a host linker makes the image, and the library rewrites it.
 
 mod capture;
+mod data;
 mod dependency_file;
+mod forecast;
 mod host;
 mod image;
 mod import_library;
+mod inputs;
 mod line;
 mod listings;
 mod map;
 mod name;
 mod option;
+mod packing;
+mod preparation;
 mod request;
 pub mod response_file;
 mod room;
@@ -30,6 +35,7 @@ use self::line::LinkLine;
 use self::listings::Listings;
 use self::name::LinkerName;
 pub use self::name::usual_names;
+use self::preparation::Preparation;
 pub use self::request::Request;
 use self::scratch::Scratch;
 use super::files::{self, Batch, extent};
@@ -123,15 +129,17 @@ impl Link {
         let build_id_size = job.options.host.build_id.as_ref().map_or(0, BuildId::placeholder_len);
         let mut arguments = capture::arguments(host, line, build_id_size)?;
         arguments.extend(listings.arguments());
-        let room = room::arguments(host.flavor, line, &job.options, &scratch)?;
+        let mut preparation = Preparation::new(host, line, &job.options, &scratch)?;
         // What reading the profile took would otherwise add to the linker's peak.
         release_memory();
-        let image = match self.image(&arguments, &room) {
+        let image = match self.image(&arguments, &mut preparation) {
             Ok(Some(image)) => image,
             Ok(None) => return Ok(()),
             Err(error) => return listings.salvage_map().and_then(|()| self.recover(error)),
         };
 
+        job.options.data_order = preparation.data_order;
+        job.options.has_packed_relocations = !preparation.packing.is_empty();
         let mut output = job.rewrite(image.bytes())?;
         let listings = listings.amend(&image, &output)?;
         drop(image);
@@ -144,13 +152,20 @@ impl Link {
         library::commit(&line.output, &output, batch)
     }
 
-    /// Links with relocations and the room for new code. If the host fails only for one of those, it goes without.
-    fn image(&self, arguments: &[OsString], room: &[OsString]) -> Result<Option<Image>> {
+    /// Links with relocations and with what was prepared. If the host fails only for one of those, it goes without.
+    fn image(&self, arguments: &[OsString], preparation: &mut Preparation) -> Result<Option<Image>> {
         let Self { line, host, .. } = self;
         let link =
             |more: &[OsString], messages| capture::image(host, line, &[arguments, more].concat(), messages);
         let relocations = host.can_keep_relocations().then(|| OsString::from("--emit-relocs"));
-        let error = match link(&[relocations.as_slice(), room].concat(), Messages::Shown) {
+        let Preparation { placement, packing, data_order } = preparation;
+        let placed = [relocations.as_slice(), placement].concat();
+        let error = match link(&[&placed[..], packing].concat(), Messages::Shown) {
+            Ok(Some(image)) if !packing.is_empty() && !packing::needs_new_glibc(image.bytes()) => {
+                drop(image);
+                packing.clear();
+                return link(&placed, Messages::OnlyOnFailure);
+            }
             Ok(image) => return Ok(image),
             Err(error) => error,
         };
@@ -158,12 +173,13 @@ impl Link {
             return Err(error);
         }
         let output = line.output.display();
+        (*data_order, *packing) = (None, Vec::new());
         // The room lies between code and data, which is too far for some programs, as in AArch64's tiny code model.
-        if !room.is_empty()
+        if !placement.is_empty()
             && let Ok(image) = link(relocations.as_slice(), Messages::Hidden)
         {
             note(&format!(
-                "{output}: those errors came from the room for new code, which gets its own segment instead"
+                "{output}: those errors came from the room for new code or from the order of data; the code gets its own segment instead"
             ));
             return Ok(image);
         }

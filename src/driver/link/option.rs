@@ -13,7 +13,8 @@ pub const NAME_INPUTS: &str = "T script dT default-script c mri-script R just-sy
 /// With those, the options whose value may be the next word, which is then neither an option nor an input.
 const TAKE_VALUES: &str = "o output m O oformat dependency-file thread-count Map out-implib L library-path l library \
     e entry h soname u undefined require-defined y trace-symbol z F filter f auxiliary audit P depaudit init fini \
-    wrap exclude-libs export-dynamic-symbol rpath rpath-link I dynamic-linker plugin plugin-opt mllvm reproduce";
+    wrap exclude-libs export-dynamic-symbol rpath rpath-link I dynamic-linker plugin plugin-opt mllvm reproduce \
+    sysroot sort-section section-start section-ordering-file hash-style pack-dyn-relocs";
 
 /// GNU ld takes any beginning of a long option that no other option has. The `|` ends the shortest one.
 const ABBREVIATIONS: &str = "outp|ut out-|implib of|ormat strip-a|ll strip-de|bug discard-a|ll emi|t-relocs \
@@ -61,6 +62,7 @@ fn name_and_value(word: &OsStr) -> (&str, Option<&OsStr>) {
     let is_joined = match rest {
         [b'o', _, ..] => !starts_with("oformat orphan-handling out-implib"),
         [b'm', ..] => starts_with("melf maarch64 marm"),
+        [b'l', _, ..] => !starts_with("lto- library= library-path"),
         [b'O' | b'L' | b'T' | b'z', _, ..] => true,
         _ => false,
     };

@@ -38,6 +38,7 @@ pub fn arguments(
     flavor: Flavor,
     line: &LinkLine,
     options: &Options,
+    hot_size: Option<u64>,
     scratch: &Scratch,
 ) -> Result<Vec<OsString>> {
     // A script decides where sections go, and may forbid those that it does not know.
@@ -48,7 +49,7 @@ pub fn arguments(
         else {
             continue;
         };
-        let Ok(room) = object(flavor, &model, size(line, options)).write() else { break };
+        let Ok(room) = object(flavor, &model, size(line, options, hot_size)).write() else { break };
         let mut arguments = vec![scratch.write("room.o", &room)?.into()];
         // On RISC-V, calls to the PLT would change their lengths, and samples of a plain link would no longer fit.
         let keeps_lengths = model.architecture() != Architecture::Riscv64;
@@ -61,7 +62,7 @@ pub fn arguments(
 }
 
 /// Addresses cost nothing, so this errs on the large side.
-fn size(line: &LinkLine, options: &Options) -> u64 {
+fn size(line: &LinkLine, options: &Options, hot_size: Option<u64>) -> u64 {
     let ample = |size: u64| size.clamp(LEAST_SIZE, LARGEST_SIZE).next_multiple_of(LARGEST_PAGE);
     // Hot code must start and end on a huge page.
     let for_huge_pages = if options.wants_huge_pages() { 2 * HUGE_PAGE } else { 0 };
@@ -71,28 +72,10 @@ fn size(line: &LinkLine, options: &Options) -> u64 {
         let code = line.inputs.iter().map(|path| file_size(path)).sum::<u64>() + (u64::from(is_static) << 20);
         return ample(4 * code) + for_huge_pages;
     }
-    let Some(hot) = hot_size(options) else { return LARGEST_SIZE };
+    let Some(hot) = hot_size else { return LARGEST_SIZE };
     // The file keeps the part beyond whole pages in any case, so that should be what the new code is likely to fill.
     let likely = if hot < 16 << 10 { hot + hot / 4 + 256 } else { hot / 16 + (4 << 10) };
     ample(2 * hot) + for_huge_pages + likely.next_multiple_of(64) % LARGEST_PAGE
-}
-
-/// The size of the functions that ran. `None` if the profile is too large to read twice, or cannot be.
-fn hot_size(options: &Options) -> Option<u64> {
-    const LARGEST_PROFILE: u64 = 32 << 20;
-    /// For the formats that do not tell.
-    const USUAL_FUNCTION_SIZE: u64 = 1 << 10;
-    let size_of = |path: &Path| match path.read_dir() {
-        Ok(entries) => Some(entries.flatten().map(|entry| file_size(&entry.path())).sum()),
-        Err(_) => path.is_file().then(|| file_size(path)),
-    };
-    let total: u64 = options.profile.iter().map(|path| size_of(path)).sum::<Option<u64>>()?;
-    // The rewrite reports what is wrong with a profile.
-    let load = || crate::on_own_threads(options, || crate::profile::load(options, None)).ok();
-    let profile = (total <= LARGEST_PROFILE).then(load)??.profile;
-    let hot = profile.functions.iter().zip(profile.weights()).filter(|&(_, weight)| weight > 0);
-    let sizes = hot.map(|(function, _)| function.shape.as_ref().map_or(0, |shape| u64::from(shape.size)));
-    Some(sizes.map(|size| if size == 0 { USUAL_FUNCTION_SIZE } else { size }).sum())
 }
 
 fn file_size(path: &Path) -> u64 {

@@ -1,4 +1,4 @@
-//! The two things that hotlink needs to know about a link's linker scripts.
+//! What hotlink needs to know about a link's linker scripts.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -54,6 +54,18 @@ impl Scripts {
         }
         includers.pop();
     }
+}
+
+/// The files and `-l` options in a script's `INPUT` and `GROUP` commands.
+pub fn inputs(script: &[u8]) -> impl Iterator<Item = &[u8]> {
+    static LISTS: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?s-u)/\*.*?\*/|\b(?:INPUT|GROUP)\s*\((?<list>(?:[^()]|\([^()]*\))*)\)")
+            .expect("a valid pattern")
+    });
+    let lists = LISTS.captures_iter(script).filter_map(|found| Some(found.name("list")?.as_bytes()));
+    let words =
+        lists.flat_map(|list| list.split(|byte| byte.is_ascii_whitespace() || b"(),\"".contains(byte)));
+    words.filter(|word| !word.is_empty() && word != b"AS_NEEDED")
 }
 
 /// Objects and archives have a zero byte near their start, and no more of them is read.

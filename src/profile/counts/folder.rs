@@ -1,5 +1,6 @@
 //! Chooses among the programs that count into one folder.
 
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::Xxh3Default;
@@ -17,6 +18,27 @@ pub fn holds_one_program(folder: &Path) -> bool {
 
 fn codes(paths: &[PathBuf]) -> Result<Vec<u64>> {
     paths.iter().map(|path| Ok(CountsFile::open(path)?.code)).collect()
+}
+
+/// Before a link: the files of the only program, or else of the one that its inputs define most completely.
+pub fn files_within(folder: &Path, defined: &impl Deref<Target = Stems>) -> Option<Vec<PathBuf>> {
+    let paths = files_for(folder, None).ok()?;
+    let codes = codes(&paths).ok()?;
+    let mut chosen = *codes.first()?;
+    if codes.iter().any(|&code| code != chosen) {
+        let shares = paths.iter().map(|path| Some(stems(path).ok()?.share_in(defined)));
+        let shares = shares.collect::<Option<Vec<_>>>()?.into_iter().zip(&codes);
+        chosen = *shares.filter(|(share, _)| *share > LEAST_AGREEMENT).max_by(|a, b| a.0.total_cmp(&b.0))?.1;
+    }
+    Some(with_code(paths, codes, chosen))
+}
+
+fn stems(path: &Path) -> Result<Stems> {
+    Ok(Stems::of(CountsFile::open(path)?.index()?.routines.iter().map(|routine| &*routine.2)))
+}
+
+fn with_code(paths: Vec<PathBuf>, codes: Vec<u64>, wanted: u64) -> Vec<PathBuf> {
+    paths.into_iter().zip(codes).filter(|&(_, code)| code == wanted).map(|(path, _)| path).collect()
 }
 
 /// What the oldest files hold as their program's identity.
@@ -51,12 +73,11 @@ pub fn files_for(folder: &Path, program: Option<(&Image, &Names)>) -> Result<Vec
     if !codes.contains(&chosen) {
         let (ours, mut best) = (names.stems(), LEAST_AGREEMENT);
         for (path, &code) in paths.iter().zip(&codes) {
-            let routines = CountsFile::open(path)?.index()?.routines;
-            let agreement = ours.agreement(&Stems::of(routines.iter().map(|routine| &*routine.2)));
+            let agreement = ours.agreement(&stems(path)?);
             if agreement > best {
                 (chosen, best) = (code, agreement);
             }
         }
     }
-    Ok(paths.into_iter().zip(codes).filter(|&(_, code)| code == chosen).map(|(path, _)| path).collect())
+    Ok(with_code(paths, codes, chosen))
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_64;
 
-pub use folder::{files_for, holds_one_program};
+pub use folder::{files_for, files_within, holds_one_program};
 pub(super) use read::read;
 
 use super::model::Shape;

@@ -242,6 +242,11 @@ impl Stems {
         Stems(names.routines.windows(2).map(|pair| size(&pair[0]) << 32 ^ size(&pair[1])).collect())
     }
 
+    /// How many of these the other has too.
+    pub fn share_in(&self, other: &Stems) -> f64 {
+        self.0.intersection(&other.0).count() as f64 / self.0.len().max(1) as f64
+    }
+
     /// The share that two programs have in common, counted from the side where it is smaller.
     pub fn agreement(&self, other: &Stems) -> f64 {
         self.0.intersection(&other.0).count() as f64 / self.0.len().max(other.0.len()).max(1) as f64
