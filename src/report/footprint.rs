@@ -1,16 +1,23 @@
-//! How much memory the code that ran is spread over.
+//! How much memory the code that ran and its data are spread over.
 
 use std::ops::Range;
 
 use serde::Serialize;
 
-use crate::layout::Layout;
+use super::ProfileAccount;
+use crate::Options;
+use crate::layout::{Layout, Part};
 use crate::program::{FunctionId, Program};
+
+pub const PAGE: u64 = 4 << 10;
 
 #[derive(Serialize)]
 pub struct Footprint {
-    /// Of 4 KiB.
     pages: Change,
+    /// Those of them with the functions that lie in the order of their first entries.
+    start_up_pages: Change,
+    /// Of the variables and tables that the host was told to order.
+    data_pages: Option<Change>,
     /// Of 64 bytes.
     cache_lines: Change,
     /// The least hot code that holds 99% of the moved functions' weight.
@@ -18,9 +25,9 @@ pub struct Footprint {
 }
 
 #[derive(Serialize)]
-struct Change {
-    before: u64,
-    after: u64,
+pub struct Change {
+    pub before: u64,
+    pub after: u64,
 }
 
 impl Footprint {
@@ -29,8 +36,10 @@ impl Footprint {
         program: &Program,
         layout: &Layout,
         stayed: impl Iterator<Item = FunctionId>,
-        weights: &[u64],
+        profile: &ProfileAccount,
+        options: &Options,
     ) -> Footprint {
+        let weights = &profile.weights;
         let moved: Vec<_> = layout
             .bodies
             .iter()
@@ -40,14 +49,39 @@ impl Footprint {
             .collect();
         let stayed: Vec<_> = stayed.flat_map(|id| program.function(id).fragments.clone()).collect();
 
-        let origins = moved.iter().flat_map(|(hot, _)| &hot.items).map(|item| item.origin.range());
-        let before = sorted(origins.chain(stayed.clone()));
-        let after = sorted(moved.iter().map(|(hot, _)| hot.range()).chain(stayed));
-        let change =
-            |unit| Change { before: units_touched(&before, unit), after: units_touched(&after, unit) };
+        let all = Places::of(moved.iter().map(|&(hot, _)| hot), &stayed);
+        let start_up = Places::of(profile.start_up.iter().filter_map(|&id| Some(&layout.body(id)?.hot)), &[]);
+        let data_pages =
+            options.data_order.map(|order| Change { before: order.pages_before, after: order.pages_after });
         let busiest_bytes =
             busiest_bytes(moved.iter().map(|(hot, weight)| (hot.size(), *weight as f64)).collect());
-        Footprint { pages: change(4096), cache_lines: change(64), busiest_bytes }
+        Footprint {
+            pages: all.touched(PAGE),
+            start_up_pages: start_up.touched(PAGE),
+            data_pages,
+            cache_lines: all.touched(64),
+            busiest_bytes,
+        }
+    }
+}
+
+/// Where some code was, and where it is.
+struct Places {
+    before: Vec<Range<u64>>,
+    after: Vec<Range<u64>>,
+}
+
+impl Places {
+    fn of<'p>(moved: impl Iterator<Item = &'p Part> + Clone, stayed: &[Range<u64>]) -> Places {
+        let origins = moved.clone().flat_map(|part| &part.items).map(|item| item.origin.range());
+        Places {
+            before: sorted(origins.chain(stayed.iter().cloned())),
+            after: sorted(moved.map(Part::range).chain(stayed.iter().cloned())),
+        }
+    }
+
+    fn touched(&self, unit: u64) -> Change {
+        Change { before: units_touched(&self.before, unit), after: units_touched(&self.after, unit) }
     }
 }
 

@@ -5,6 +5,7 @@ mod advice;
 mod footprint;
 mod functions;
 mod html;
+mod loader;
 mod stats;
 
 use std::path::Path;
@@ -18,6 +19,7 @@ pub use stats::Stats;
 use self::advice::Advice;
 use self::footprint::Footprint;
 use self::functions::Functions;
+use self::loader::LoaderWork;
 use crate::base::Stage;
 use crate::layout::Layout;
 use crate::profile::Fit;
@@ -32,6 +34,7 @@ struct Report {
     profile: Option<ProfileShare>,
     stats: Option<Comparison>,
     footprint: Option<Footprint>,
+    start_up: Option<StartUp>,
     /// Whether a host had the linker gather the hot functions, so that "before" is not the plain link.
     gathered: bool,
     verified: Option<Value>,
@@ -46,6 +49,15 @@ struct ProfileShare {
     optimized_percent: f64,
     #[serde(flatten)]
     fit: Fit,
+}
+
+#[derive(Serialize)]
+struct StartUp {
+    /// How many lie in the order of their first entries.
+    functions: usize,
+    /// How many variables and tables the host was told to order.
+    data_objects: usize,
+    loader: LoaderWork,
 }
 
 #[derive(Serialize)]
@@ -85,6 +97,7 @@ impl Report {
             profile: None,
             stats: None,
             footprint: None,
+            start_up: None,
             gathered: options.is_gathered,
             verified: None,
             stages: Vec::new(),
@@ -93,8 +106,11 @@ impl Report {
         if let Some(profile) = &account.profile {
             let left = &report.functions.left;
             let stayed = left.iter().map(|left| left.subject.id);
-            let footprint = Footprint::new(program, layout, stayed, &profile.weights);
-            report.advice = advice::advise(profile, &footprint, left, options);
+            let footprint = Footprint::new(program, layout, stayed, profile, options);
+            let loader = LoaderWork::new(program, options);
+            report.advice = advice::advise(profile, &footprint, &loader, left, options);
+            let data_objects = options.data_order.map_or(0, |order| order.objects);
+            report.start_up = Some(StartUp { functions: profile.start_up.len(), data_objects, loader });
             report.footprint = Some(footprint);
 
             let optimized_percent = profile.optimized_percent(layout);

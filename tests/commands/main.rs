@@ -4,6 +4,7 @@ mod compare;
 mod folder;
 mod info;
 mod report;
+mod start;
 #[path = "../support/mod.rs"]
 mod support;
 mod tune;

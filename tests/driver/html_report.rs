@@ -35,10 +35,7 @@ fn names_are_demangled_searchable_and_never_markup() -> Result<()> {
 
     let page = shown(&project, "")?;
     let as_text = MARKUP.replace('<', "&lt;").replace('>', "&gt;");
-    assert_mentions(
-        &page,
-        &["of the profile optimized", "Pages of 4 KiB", "<td>main</td>", "skip", &as_text],
-    );
+    assert_mentions(&page, &["of the profile optimized", "Pages of code", "<td>main</td>", "skip", &as_text]);
     assert!(!page.contains("<img"));
     let found = shown(&project, "STEPS")?;
     assert_mentions(&found, &["<td>void steps&lt;int&gt;(int)</td>"]);
