@@ -15,7 +15,7 @@ pub struct Registers(pub(super) u32);
 
 impl Registers {
     pub const NONE: Registers = Registers(0);
-    pub const ALL: Registers = Registers(u32::MAX);
+    pub const ALL: Registers = Registers(u32::MAX >> (u32::BITS as usize - Register::COUNT));
 
     pub(super) const fn of(numbers: &[u32]) -> Registers {
         let (mut bits, mut index) = (0, 0);
@@ -157,6 +157,19 @@ pub struct Effects {
     /// Every register that it may change.
     pub clobbers: Registers,
     pub op: Op,
+}
+
+/// As in [`Effects`].
+#[derive(Clone, Copy, Debug)]
+pub struct RegisterUse {
+    pub reads: Registers,
+    pub writes: Registers,
+}
+
+impl From<Effects> for RegisterUse {
+    fn from(Effects { reads, writes, .. }: Effects) -> Self {
+        RegisterUse { reads, writes }
+    }
 }
 
 /// What it takes to follow a value through the stack, and to see it used as an address.

@@ -24,7 +24,7 @@ use object::elf;
 pub use access::{DataAccess, UnlinkedCode};
 pub use code::{Code, Flaw, Flow, Insn, Operand, Usage};
 pub use disassembler::disassembler;
-pub use effects::{Effects, Memory, Op, Register, Registers, Traffic, Width};
+pub use effects::{Effects, Memory, Op, Register, RegisterUse, Registers, Traffic, Width};
 pub use facts::Facts;
 pub use fingerprint::Fingerprint;
 use fingerprint::Forms;
@@ -37,6 +37,7 @@ pub const CACHE_LINE: u64 = 64;
 /// One instruction, or the few that stand for one.
 pub type Bytes = arrayvec::ArrayVec<u8, 36>;
 
+#[inline]
 pub fn bytes(slice: &[u8]) -> Bytes {
     slice.try_into().expect("no encoding is that long")
 }
@@ -129,19 +130,17 @@ pub trait Arch: micro::Assemble + Sync {
 
     /// Likewise for all of `bytes`.
     fn fingerprints(&self, bytes: &[u8], address: u64) -> (Vec<Insn>, Vec<Fingerprint>) {
-        let mut offset = 0;
-        let next = || {
-            let rest = bytes.get(offset..).filter(|rest| !rest.is_empty())?;
-            let (insn, print) = self.fingerprint(rest, address + offset as u64);
-            offset += usize::from(insn.len.max(1));
-            Some((insn, print))
-        };
-        std::iter::from_fn(next).collect()
+        each_instruction(bytes, address, |bytes, address| self.fingerprint(bytes, address))
     }
 
     /// What each of these decoded instructions does to registers.
     fn effects(&self, image: &Image, insns: &[Insn]) -> Vec<Effects> {
         insns.iter().map(|insn| self.describe(image.bytes_in(insn.range()), insn.address).1).collect()
+    }
+
+    /// The part of those that liveness needs, which may be quicker to find.
+    fn register_uses(&self, image: &Image, insns: &[Insn]) -> Vec<RegisterUse> {
+        insns.iter().map(|insn| self.describe(image.bytes_in(insn.range()), insn.address).1.into()).collect()
     }
 
     /// How the first instruction of `bytes` uses memory.
@@ -215,6 +214,22 @@ pub fn for_image(image: &Image) -> Result<Box<dyn Arch>> {
     }
 }
 
+fn each_instruction<T>(
+    bytes: &[u8],
+    address: u64,
+    mut read: impl FnMut(&[u8], u64) -> (Insn, T),
+) -> (Vec<Insn>, Vec<T>) {
+    let (mut insns, mut facts) = (Vec::with_capacity(bytes.len() / 3), Vec::with_capacity(bytes.len() / 3));
+    let mut offset = 0;
+    while offset < bytes.len() {
+        let (insn, fact) = read(&bytes[offset..], address + offset as u64);
+        offset += usize::from(insn.len.max(1));
+        insns.push(insn);
+        facts.push(fact);
+    }
+    (insns, facts)
+}
+
 /// Whether `value` fits in a signed field of `bits` bits.
 fn fits(value: i64, bits: u32) -> bool {
     sign_extend(value as u64, bits) == value
@@ -233,6 +248,7 @@ fn words<const N: usize>(words: [u32; N]) -> Bytes {
     words.into_iter().flat_map(u32::to_le_bytes).collect()
 }
 
+#[inline]
 fn concat(mut first: Bytes, second: Bytes) -> Bytes {
     first.try_extend_from_slice(&second).expect("no encoding is that long");
     first

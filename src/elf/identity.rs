@@ -16,14 +16,14 @@ impl Image<'_> {
             let rest = self.bytes_from(symbol.address);
             bytes.clear();
             bytes.extend_from_slice(&rest[..rest.len().min(symbol.size as usize)]);
-            for relocation in self.relocations_in(symbol.address..symbol.address + bytes.len() as u64) {
-                let field = bytes.iter_mut().skip((relocation.site - symbol.address) as usize);
+            let relocations = self.relocations_in(symbol.address..symbol.address + bytes.len() as u64);
+            for (site, _) in relocations.sites_and_kinds() {
+                let field = bytes.iter_mut().skip((site - symbol.address) as usize);
                 field.take(FIELD_SIZE).for_each(|byte| *byte = 0);
             }
             xxh3_64_with_seed(bytes, xxh3_64(self.symbols.name(&symbol)))
         };
-        let symbols = (0..self.symbols.raw.len() as u32).into_par_iter().map(|index| self.symbols.get(index));
-        let functions = symbols.filter(|symbol| symbol.is_function() && symbol.size > 0);
+        let functions = self.symbols.par_iter().filter(|symbol| symbol.is_function() && symbol.size > 0);
         let hashes = functions.filter(|symbol| self.section_at(symbol.address).is_some());
         hashes.map_init(Vec::new, hash).reduce(|| 0, u64::wrapping_add)
     }

@@ -44,6 +44,8 @@ pub struct Image<'a> {
     relocations: Vec<RelocationTable<'a>>,
     /// The sections that have both an address and bytes, by address.
     loaded: Vec<(u64, usize)>,
+    /// The address and the bytes of the largest section of code, which most searches are for.
+    main_code: (u64, &'a [u8]),
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -159,8 +161,10 @@ impl<'a> Image<'a> {
             .map(|section| (section.address, section.index))
             .collect();
         loaded.sort_unstable();
+        let code = sections.iter().filter(|section| section.is_code()).max_by_key(|section| section.size);
         let image = Image {
             bytes,
+            main_code: code.map_or((0, &[]), |section| (section.address, section.bytes)),
             header,
             symbols,
             room: None,
@@ -231,11 +235,21 @@ impl<'a> Image<'a> {
     }
 
     /// The bytes from `address` to the end of its section; none if nothing is there.
+    #[inline]
     pub fn bytes_from(&self, address: u64) -> &'a [u8] {
+        let (start, code) = self.main_code;
+        match code.get(address.wrapping_sub(start) as usize..) {
+            Some(rest @ [_, ..]) => rest,
+            _ => self.search_bytes_from(address),
+        }
+    }
+
+    fn search_bytes_from(&self, address: u64) -> &'a [u8] {
         self.section_at(address).map_or(&[], |section| &section.bytes[(address - section.address) as usize..])
     }
 
     /// The bytes of a range that is known to lie in one section.
+    #[inline]
     pub fn bytes_in(&self, range: Range<u64>) -> &'a [u8] {
         &self.bytes_from(range.start)[..(range.end - range.start) as usize]
     }
@@ -268,10 +282,14 @@ impl<'a> Image<'a> {
 }
 
 /// Reads one to eight little-endian bytes.
+#[inline]
 pub fn integer(bytes: &[u8], signed: bool) -> u64 {
-    let mut word = [0; 8];
-    word[..bytes.len()].copy_from_slice(bytes);
-    let (value, unused) = (u64::from_le_bytes(word), 64 - 8 * bytes.len());
+    let value = match *bytes {
+        [a, b, c, d] => u32::from_le_bytes([a, b, c, d]).into(),
+        [a, b, c, d, e, f, g, h] => u64::from_le_bytes([a, b, c, d, e, f, g, h]),
+        _ => bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)),
+    };
+    let unused = 64 - 8 * bytes.len();
     if signed { ((value << unused) as i64 >> unused) as u64 } else { value }
 }
 

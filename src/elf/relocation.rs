@@ -29,7 +29,32 @@ impl Relocation {
 
 /// The relocations of one section, by address.
 #[derive(Clone, Default)]
-pub(super) struct RelocationTable<'a>(Cow<'a, [Rela64<LE>]>);
+pub(super) struct RelocationTable<'a> {
+    entries: Cow<'a, [Rela64<LE>]>,
+    /// For code: how many come before each [`STRIDE`] bytes of the section. A plain search misses the cache a dozen times.
+    counts: Vec<usize>,
+}
+
+const STRIDE: u64 = 1 << 10;
+
+/// Relocations whose symbols have not been looked up yet, which is most of the cost of reading one.
+#[derive(Clone)]
+pub struct Relocations<'i> {
+    image: &'i Image<'i>,
+    rest: &'i [Rela64<LE>],
+}
+
+fn site(rela: &Rela64<LE>) -> u64 {
+    rela.r_offset.get(LE)
+}
+
+fn kind(rela: &Rela64<LE>) -> elf::RelocationType {
+    elf::RelocationType(rela.r_info.get(LE) as u32)
+}
+
+fn symbol_index(rela: &Rela64<LE>) -> u32 {
+    (rela.r_info.get(LE) >> 32) as u32
+}
 
 fn rela<'a>(section: &Section<'a>) -> Result<&'a [Rela64<LE>]> {
     object::pod::slice_from_all_bytes(section.bytes)
@@ -73,31 +98,71 @@ impl<'a> RelocationTable<'a> {
                 continue;
             }
             let more = emitted(section)?;
-            match &mut tables[subject.index].0 {
+            match &mut tables[subject.index].entries {
                 table if table.is_empty() => *table = more,
                 table => table.to_mut().extend_from_slice(&more),
             }
         }
-        let site = |rela: &Rela64<LE>| rela.r_offset.get(LE);
-        for RelocationTable(table) in &mut tables {
-            if !table.is_sorted_by_key(site) {
-                table.to_mut().par_sort_by_key(site);
+        for (RelocationTable { entries, counts }, section) in tables.iter_mut().zip(sections) {
+            if entries.par_windows(2).any(|pair| site(&pair[0]) > site(&pair[1])) {
+                entries.to_mut().par_sort_by_key(site);
+            }
+            if section.is_code() && !entries.is_empty() {
+                let before = |stride: u64| {
+                    entries.partition_point(|rela| site(rela) < section.address + stride * STRIDE)
+                };
+                *counts = (0..=section.size.div_ceil(STRIDE)).into_par_iter().map(before).collect();
             }
         }
         Ok(tables)
+    }
+
+    fn count_before(&self, section: &Section, address: u64) -> usize {
+        let stride = (address.saturating_sub(section.address) / STRIDE) as usize;
+        let (first, end) = match self.counts.get(stride..) {
+            Some(&[first, end, ..]) => (first, end),
+            _ => (0, self.entries.len()),
+        };
+        first + self.entries[first..end].partition_point(|rela| site(rela) < address)
+    }
+}
+
+impl<'i> Relocations<'i> {
+    pub fn sites_and_kinds(&self) -> impl Iterator<Item = (u64, elf::RelocationType)> + use<'i> {
+        self.rest.iter().map(|rela| (site(rela), kind(rela)))
+    }
+
+    pub fn skip_to(&mut self, address: u64) {
+        self.rest = &self.rest[self.rest.iter().take_while(|rela| site(rela) < address).count()..];
+    }
+
+    pub fn next_before(&mut self, address: u64) -> Option<Relocation> {
+        self.rest.first().filter(|rela| site(rela) < address).and_then(|_| self.next())
+    }
+
+    /// Those whose symbol has an index that is wanted.
+    pub fn naming(self, is_wanted: impl Fn(u32) -> bool) -> impl Iterator<Item = Relocation> {
+        let wanted = self.rest.iter().filter(move |rela| is_wanted(symbol_index(rela)));
+        wanted.map(|rela| self.image.resolve_in_code(rela))
+    }
+}
+
+impl Iterator for Relocations<'_> {
+    type Item = Relocation;
+
+    fn next(&mut self) -> Option<Relocation> {
+        self.rest.split_off_first().map(|rela| self.image.resolve_in_code(rela))
     }
 }
 
 impl Image<'_> {
     fn resolve(&self, symbols: &SymbolTable, rela: &Rela64<LE>) -> Relocation {
-        let info = rela.r_info.get(LE);
-        let mut symbol = symbols.get((info >> 32) as u32);
+        let mut symbol = symbols.get(symbol_index(rela));
         // Under --fix-cortex-a53-843419, lld gives some section symbols a wrong value.
         if let (elf::STT_SECTION, Some(section)) = (symbol.kind, symbol.section) {
             symbol.address = self.sections[section].address;
         }
-        let kind = elf::RelocationType(info as u32);
-        Relocation { site: rela.r_offset.get(LE), kind, symbol, addend: rela.r_addend.get(LE) }
+        Relocation { site: site(rela), kind: kind(rela), symbol, addend: rela.r_addend.get(LE) }
     }
 
     pub fn has_emitted_relocations(&self) -> bool {
@@ -110,7 +175,7 @@ impl Image<'_> {
     }
 
     fn emitted_for(&self, section: &Section) -> &[Rela64<LE>] {
-        self.relocations.get(section.index).map_or(&[], |table| &table.0)
+        self.relocations.get(section.index).map_or(&[], |table| &table.entries)
     }
 
     /// The `-q` relocations of a section, by address.
@@ -119,16 +184,19 @@ impl Image<'_> {
     }
 
     /// The `-q` relocations in a range of one loaded section, by address.
-    pub fn relocations_in(&self, range: Range<u64>) -> impl Iterator<Item = Relocation> {
-        let table = self.section_at(range.start).map_or(&[][..], |section| self.emitted_for(section));
-        table[table.partition_point(|rela| rela.r_offset.get(LE) < range.start)..]
-            .iter()
-            .take_while(move |rela| rela.r_offset.get(LE) < range.end)
-            .map(|rela| self.with_lost_symbol(self.resolve(&self.symbols, rela)))
+    pub fn relocations_in(&self, range: Range<u64>) -> Relocations<'_> {
+        let rest = self.section_at(range.start).and_then(|section| {
+            let table = self.relocations.get(section.index)?;
+            table
+                .entries
+                .get(table.count_before(section, range.start)..table.count_before(section, range.end))
+        });
+        Relocations { image: self, rest: rest.unwrap_or_default() }
     }
 
     /// lld keeps no symbol for `.eh_frame`, whose start a static program registers. Otherwise only hints lack one.
-    fn with_lost_symbol(&self, mut relocation: Relocation) -> Relocation {
+    fn resolve_in_code(&self, rela: &Rela64<LE>) -> Relocation {
+        let mut relocation = self.resolve(&self.symbols, rela);
         let is_hint = matches!(relocation.kind, elf::R_RISCV_NONE | elf::R_RISCV_RELAX | elf::R_RISCV_ALIGN);
         if relocation.symbol.index == 0
             && !is_hint
@@ -142,7 +210,11 @@ impl Image<'_> {
 
     /// The loader's RELA relocations, each with the address at which its addend is stored.
     pub fn dynamic_relocations(&self) -> Result<Vec<(Relocation, u64)>> {
-        let mut all = Vec::new();
+        Ok(self.each_dynamic_relocation()?.collect())
+    }
+
+    pub fn each_dynamic_relocation(&self) -> Result<impl Iterator<Item = (Relocation, u64)>> {
+        let mut tables = Vec::new();
         for section in self.loaded_sections() {
             if matches!(
                 section.kind,
@@ -151,11 +223,15 @@ impl Image<'_> {
                 return Err(crate::Error::Declined("dynamic relocations are neither RELA nor RELR".into()));
             }
             if section.kind == elf::SHT_RELA {
-                let relocations = rela(section)?.iter().map(|rela| self.resolve(&self.dynamic_symbols, rela));
-                all.extend(relocations.zip((section.address + 16..).step_by(size_of::<Rela64<LE>>())));
+                tables.push(
+                    rela(section)?.iter().zip((section.address + 16..).step_by(size_of::<Rela64<LE>>())),
+                );
             }
         }
-        Ok(all)
+        Ok(tables
+            .into_iter()
+            .flatten()
+            .map(|(rela, addend)| (self.resolve(&self.dynamic_symbols, rela), addend)))
     }
 
     /// The words that RELR relocations add the load address to.

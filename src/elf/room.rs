@@ -35,8 +35,7 @@ impl Room {
         segments: &[Segment],
         sections: &mut [Section],
     ) -> Option<Room> {
-        let all = (0..symbols.raw.len() as u32).into_par_iter().map(|index| symbols.get(index));
-        let symbol = all.find_first(|symbol| {
+        let symbol = symbols.par_iter().find_first(|symbol| {
             symbol.kind == elf::STT_NOTYPE
                 && symbol.size > 0
                 && symbols.name(symbol) == ROOM_SYMBOL.as_bytes()

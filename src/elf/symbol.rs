@@ -2,6 +2,7 @@
 
 use object::LittleEndian as LE;
 use object::elf;
+use rayon::prelude::*;
 
 use super::{Section, malformed};
 use crate::Result;
@@ -83,6 +84,15 @@ impl<'a> SymbolTable<'a> {
 
     pub fn iter(&self) -> impl Iterator<Item = Symbol> {
         (0..self.raw.len() as u32).map(|index| self.get(index))
+    }
+
+    pub fn par_iter(&self) -> impl IndexedParallelIterator<Item = Symbol> {
+        (0..self.raw.len() as u32).into_par_iter().map(|index| self.get(index))
+    }
+
+    /// Without looking for the end of the name.
+    pub fn name_starts_with(&self, symbol: &Symbol, prefix: &[u8]) -> bool {
+        self.strings.get(symbol.name as usize..).is_some_and(|rest| rest.starts_with(prefix))
     }
 
     pub fn name(&self, symbol: &Symbol) -> &'a [u8] {

@@ -113,6 +113,8 @@ pub struct Part {
     pub home: Option<Range<u64>>,
     /// Whether its items' offsets are the same at any address.
     pub is_rigid: bool,
+    /// Whether all branches within it reach, if they have been widened since its items last moved.
+    pub reaches_within: Option<bool>,
 }
 
 /// The state that code has from a place in a part on.
@@ -208,7 +210,7 @@ pub struct Body {
 impl Target {
     /// Where a call or a jump to an input address goes.
     pub fn of_transfer(program: &Program, address: u64) -> Target {
-        program.entry_at(address).map_or(Target::Fixed(address), |entry| Target::Entry(entry.id))
+        program.entry_id_at(address).map_or(Target::Fixed(address), Target::Entry)
     }
 }
 

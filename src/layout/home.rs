@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use rayon::prelude::*;
+
 use super::relax::ANYWHERE;
 use super::{Body, Content, Fate, Item, Part, PartKind, Target};
 use crate::arch::Transfer;
@@ -37,7 +39,7 @@ pub(super) fn reusable<'p>(
     id: FunctionId,
 ) -> impl Iterator<Item = Range<u64>> + 'p {
     vacated(program, id).map(|Range { start, end }| {
-        let index = program.fragments().partition_point(|fragment| fragment.range.start < start);
+        let index = program.fragments_below(start);
         let is_run_into = index.checked_sub(1).is_some_and(|before| {
             let fragment = &program.fragments()[before];
             fragment.padded_end == start
@@ -58,10 +60,8 @@ pub(super) fn free_bytes(program: &Program, bodies: &[Body]) -> Vec<Range<u64>> 
         let jump = stub.items.last()?;
         Some(stub.address_of(jump) + u64::from(jump.size_for(program.arch, 0, farthest)?))
     };
-    let (mut free, vacating) = (Vec::new(), vacating(program, bodies));
-    for (body, id) in
-        bodies.iter().filter(|body| body.vacates()).filter_map(|body| Some((body, body.function?)))
-    {
+    let vacating = vacating(program, bodies);
+    let add = |mut free: Vec<Range<u64>>, (body, id): (&Body, FunctionId)| {
         for Range { mut start, end } in reusable(program, &vacating, id) {
             for stub in starting_in(&body.stubs, &(start..end), |stub| stub.address) {
                 let home_end = stub.home.as_ref().map_or(end, |home| home.end);
@@ -70,8 +70,11 @@ pub(super) fn free_bytes(program: &Program, bodies: &[Body]) -> Vec<Range<u64>> 
             }
             free.push(start..end);
         }
-    }
-    free.retain(|range| !range.is_empty());
+        free
+    };
+    let leaving =
+        bodies.par_iter().filter(|body| body.vacates()).filter_map(|body| Some((body, body.function?)));
+    let mut free = leaving.fold(Vec::new, add).flatten_iter().filter(|range| !range.is_empty()).collect();
     merge(&mut free);
     free
 }

@@ -34,7 +34,7 @@ impl<'p> Reclaimer<'p> {
     pub fn can_spare_stub(&self, id: FunctionId, vacates: impl Fn(FunctionId) -> bool) -> bool {
         let (program, function) = (self.program, self.program.function(id));
         let [entry] = function.entries[..] else { return false };
-        let index = program.fragments().partition_point(|fragment| fragment.range.start < entry.address);
+        let index = program.fragments_below(entry.address);
         let starts_fragment =
             program.fragments().get(index).is_some_and(|fragment| fragment.range.start == entry.address);
         // A call that seems not to return may do so, and run on into the next function.
@@ -54,14 +54,14 @@ impl<'p> Reclaimer<'p> {
 
     pub fn take_stubs(&mut self, bodies: &mut [Body]) {
         let vacating = vacating(self.program, bodies);
-        for body in bodies.iter_mut().filter(|body| body.fate == Fate::Stubbed) {
-            if let Some(id) =
-                body.function.filter(|&id| self.can_spare_stub(id, |other| vacating[other.index()]))
-            {
-                body.fate = Fate::Reclaimed;
-                self.taken.insert(id, std::mem::take(&mut body.stubs));
-            }
-        }
+        let take = |body: &mut Body| {
+            let id = body.function.filter(|&id| self.can_spare_stub(id, |other| vacating[other.index()]))?;
+            body.fate = Fate::Reclaimed;
+            Some((id, std::mem::take(&mut body.stubs)))
+        };
+        let taken: Vec<_> =
+            bodies.par_iter_mut().filter(|body| body.fate == Fate::Stubbed).filter_map(take).collect();
+        self.taken.extend(taken);
     }
 
     pub fn return_stubs(&mut self, bodies: &mut [Body]) {
@@ -87,6 +87,14 @@ impl<'p> Reclaimer<'p> {
 
     fn unreached(&self, bodies: &[Body], addresses: &Addresses, margin: u64) -> Vec<u64> {
         let (program, vacating) = (self.program, vacating(self.program, bodies));
+        let code = program.image.loaded_sections().filter(|section| section.is_code());
+        let ends = code
+            .flat_map(|section| [section.address, section.range().end])
+            .chain(addresses.entries.iter().copied());
+        let (lowest, highest) = ends.fold((u64::MAX, 0), |(low, high), end| (end.min(low), end.max(high)));
+        // Every call goes at least as far as the longest plain jump.
+        let do_calls_reach = highest - lowest + margin < program.arch.facts().jump_reach / 2;
+        let is_at_risk = |insn: &&Insn| !(do_calls_reach && insn.is_call());
         let falls_short = |insn: &&Insn| {
             let entry =
                 program.entry_at(insn.target).filter(|entry| self.taken.contains_key(&entry.function));
@@ -98,7 +106,7 @@ impl<'p> Reclaimer<'p> {
         let scans = program.fragments().par_iter().zip(&program.scans);
         let staying = scans.filter(|(fragment, _)| !vacating[fragment.function.index()]);
         staying
-            .flat_map_iter(|(_, scan)| scan.transfers.iter().filter(falls_short))
+            .flat_map_iter(|(_, scan)| scan.transfers.iter().filter(is_at_risk).filter(falls_short))
             .map(|insn| insn.target)
             .collect()
     }
@@ -107,10 +115,12 @@ impl<'p> Reclaimer<'p> {
 /// The old code of the functions that have no stub, by address.
 pub(super) fn reclaimed_bytes(program: &Program, bodies: &[Body]) -> Vec<Range<u64>> {
     let reclaimed =
-        bodies.iter().filter(|body| body.fate == Fate::Reclaimed).filter_map(|body| body.function);
+        bodies.par_iter().filter(|body| body.fate == Fate::Reclaimed).filter_map(|body| body.function);
     let vacating = vacating(program, bodies);
-    let mut stretches =
-        reclaimed.flat_map(|id| reusable(program, &vacating, id)).filter(|range| !range.is_empty()).collect();
+    let mut stretches = reclaimed
+        .flat_map_iter(|id| reusable(program, &vacating, id))
+        .filter(|range| !range.is_empty())
+        .collect();
     merge(&mut stretches);
     stretches
 }

@@ -31,8 +31,6 @@ pub(super) struct ItemId {
 pub(super) struct Watch {
     /// The items that name something outside their part.
     outward: Vec<ItemId>,
-    /// For the hot and the cold part, the address at which its own branches were last checked, and whether all reached.
-    checked: [Option<(u64, bool)>; 2],
 }
 
 #[derive(Default)]
@@ -67,7 +65,7 @@ impl Watch {
             let watched = (0..).zip(&body.part(part).items).filter(|(_, item)| is_watched(item));
             outward.extend(watched.map(|(index, _)| ItemId { part, index }));
         }
-        Watch { outward, checked: [None; 2] }
+        Watch { outward }
     }
 
     /// Widens what does not reach at the body's present addresses.
@@ -91,20 +89,15 @@ impl Watch {
             let part = body.part_mut(number);
             changes.iter().for_each(|&(id, size)| part.items[id.index as usize].grow_to(arch, size));
             part.pack(arch.facts());
-            self.checked.get_mut(number as usize).map(Option::take);
             outcome.has_grown = true;
         }
         self.outward.retain(|&id| body.item(id).may_grow || body.item(id).fixed_target().is_some());
 
-        for (number, checked) in (0..).zip(&mut self.checked) {
-            let Part { address, is_rigid, .. } = *body.part(number);
-            let known = checked.filter(|&(at, _)| is_rigid || at == address);
-            let (_, all_reach) = *checked.insert(known.unwrap_or_else(|| {
-                let (has_grown, all_reach) = body.widen_within(arch, number);
-                outcome.has_grown |= has_grown;
-                (address, all_reach)
-            }));
-            outcome.fails_within |= !all_reach;
+        for number in 0..2 {
+            if body.part(number).reaches_within.is_none() {
+                outcome.has_grown |= body.widen_within(arch, number);
+            }
+            outcome.fails_within |= body.part(number).reaches_within == Some(false);
         }
         outcome
     }
@@ -171,7 +164,7 @@ impl Part {
     pub(super) fn pack(&mut self, facts: &Facts) {
         const PAGE: u64 = 0x1000;
         let mut end = self.address;
-        self.is_rigid = true;
+        (self.is_rigid, self.reaches_within) = (true, None);
         for item in &mut self.items {
             match (item.content, &facts.hazard) {
                 (Content::Align { to, most }, _) => {
@@ -228,8 +221,8 @@ impl Body {
         (u32::from(position.is_cold) == part).then_some(position.item)
     }
 
-    /// Widens the branches within a part until they agree. Returns whether any grew, and whether all reach.
-    fn widen_within(&mut self, arch: &dyn Arch, number: u32) -> (bool, bool) {
+    /// Widens the branches within a part until they agree. Returns whether any grew.
+    fn widen_within(&mut self, arch: &dyn Arch, number: u32) -> bool {
         let growable = (0..).zip(&self.part(number).items).filter(|(_, item)| item.may_grow);
         let mut branches: Vec<(usize, usize)> = growable
             .filter_map(|(index, item)| Some((index, self.target_within(number, item)? as usize)))
@@ -253,7 +246,8 @@ impl Body {
                 }
             }
             if !has_grown {
-                return (round > 0, all_reach);
+                part.reaches_within = Some(all_reach);
+                return round > 0;
             }
             branches.retain(|&(from, _)| part.items[from].may_grow);
             part.pack(arch.facts());

@@ -26,7 +26,8 @@ pub(super) fn build(mut draft: Draft, dispatches: &Dispatches) -> Result<Graph, 
     let builder = Builder { draft: &draft, dispatches, starts };
     inseparable.extend(ranges.iter().filter_map(|range| builder.needs_its_predecessor(range.start)));
 
-    let mut blocks: Vec<Block> = ranges.into_iter().map(|range| builder.block(range)).collect();
+    let mut blocks: Vec<Block> =
+        (0..).map(BlockId).zip(ranges).map(|(id, range)| builder.block(id, range)).collect();
     for start in inseparable {
         blocks[builder.id(start).index() - 1].is_glued = true;
     }
@@ -93,7 +94,7 @@ impl Builder<'_> {
         (previous.end() == insn.address && is_bound).then_some(insn.address)
     }
 
-    fn block(&self, indices: Range<usize>) -> Block {
+    fn block(&self, id: BlockId, indices: Range<usize>) -> Block {
         let Draft { code, function, program, .. } = self.draft;
         let insns = &code.insns[indices.clone()];
         let last = insns[insns.len() - 1];
@@ -116,6 +117,10 @@ impl Builder<'_> {
             Step { kind, frame: frame_at(code.insns[index].address) }
         };
         let steps = (indices.start..indices.end - dropped).map(step).collect();
+        let onward = || match self.starts.get(id.index() + 1) {
+            Some(&next) if next == last.end() => Edge::to(BlockId(id.0 + 1)),
+            _ => self.edge(self.after(&last)),
+        };
         let exit = match last.flow {
             Flow::Return => Exit::Leave,
             Flow::IndirectJump => match self.dispatches.jumps.get(&(indices.end - 1)) {
@@ -123,14 +128,12 @@ impl Builder<'_> {
                 None => Exit::Leave,
             },
             Flow::Jump | Flow::Branch => match program.arch.transfer(program.image.bytes_in(last.range())) {
-                Transfer::Branch(condition) => Exit::Branch {
-                    condition,
-                    taken: self.edge(last.target),
-                    next: self.edge(self.after(&last)),
-                },
+                Transfer::Branch(condition) => {
+                    Exit::Branch { condition, taken: self.edge(last.target), next: onward() }
+                }
                 _ => Exit::Goto(self.edge(last.target)),
             },
-            _ if self.can_run_past(indices.end) => Exit::Goto(self.edge(self.after(&last))),
+            _ if self.can_run_past(indices.end) => Exit::Goto(onward()),
             _ => Exit::Unreachable,
         };
         // A return address must lie within its function, so what follows a last call belongs to that call.

@@ -97,6 +97,12 @@ fn propagate(
         .iter()
         .map(|operand| if takes(operand) { next_bit(operand.target) } else { 0 })
         .collect();
+    let (operands, mut count) = (&draft.code.operands, 0);
+    let count_before = |insn: &Insn| {
+        count += operands[count..].iter().take_while(|operand| operand.insn < insn.address).count();
+        count as u32
+    };
+    draft.first_operands = draft.code.insns.iter().map(count_before).collect();
     loop {
         let findings = Propagation::run(draft, effects, tables, Join::Hopeful);
         let mut has_new_blocks = false;
@@ -193,6 +199,8 @@ struct Propagation<'d> {
     tables: &'d mut HashMap<Formula, Option<RawTable>>,
     join: Join,
     blocks: Vec<Range<usize>>,
+    /// Their addresses.
+    starts: Vec<u64>,
     /// The ways to dispatch: through a pointer (`None`), or through a table. All jumps of one way share a state, so
     /// that the work is not their number times that of their targets.
     ways: Vec<Option<Formula>>,
@@ -218,6 +226,7 @@ impl<'d> Propagation<'d> {
             effects,
             tables,
             join,
+            starts: blocks.iter().map(|block| draft.code.insns[block.start].address).collect(),
             blocks,
             ways: Vec::new(),
             way_numbers: HashMap::default(),
@@ -307,7 +316,7 @@ impl<'d> Propagation<'d> {
         if matches!(last.flow, Flow::Jump | Flow::Branch) {
             self.flow_to(last.target, &state);
         }
-        match self.block_at(last.end()).filter(|_| last.continues()) {
+        match Some(block + 1).filter(|&next| last.continues() && self.starts.get(next) == Some(&last.end())) {
             Some(next) if is_doubtful && last.flow != Flow::Branch && self.join == Join::Hopeful => {
                 drop(self.doubtful.insert(next, state))
             }
@@ -332,13 +341,16 @@ impl<'d> Propagation<'d> {
             return draft.labels.iter().for_each(|&label| self.flow_to(label, state));
         };
         let table = self.tables.entry(formula).or_insert_with(|| formula.read(draft));
-        let targets: BTreeSet<u64> =
+        let mut targets: Vec<u64> =
             table.iter().flat_map(|table| &table.targets[..table.likely_len]).flatten().copied().collect();
+        targets.dedup();
+        targets.sort_unstable();
+        targets.dedup();
         targets.into_iter().for_each(|target| self.flow_to(target, state));
     }
 
     fn block_at(&self, address: u64) -> Option<usize> {
-        self.blocks.binary_search_by_key(&address, |block| self.draft.code.insns[block.start].address).ok()
+        self.starts.binary_search(&address).ok()
     }
 
     fn flow_to(&mut self, address: u64, state: &State) {

@@ -28,6 +28,8 @@ struct Draft<'p> {
     pads: BTreeSet<u64>,
     /// By operand, its bit among those that take the same address. It is filled only to follow a dispatch.
     takers: Vec<u64>,
+    /// By instruction, how many operands come before its own. Likewise.
+    first_operands: Vec<u32>,
 }
 
 pub fn lift(program: &Program, id: FunctionId) -> Result<Graph, Reason> {
@@ -73,7 +75,18 @@ impl<'p> Draft<'p> {
         let pads =
             unwind.iter().flat_map(|unwind| &unwind.handlers).flat_map(|handlers| handlers.pads()).collect();
         let (leaders, labels) = (vec![false; code.insns.len()], function.labels.iter().copied().collect());
-        Ok(Draft { program, id, function, code, unwind, leaders, labels, pads, takers: Vec::new() })
+        Ok(Draft {
+            program,
+            id,
+            function,
+            code,
+            unwind,
+            leaders,
+            labels,
+            pads,
+            takers: Vec::new(),
+            first_operands: Vec::new(),
+        })
     }
 
     /// Whether `address` is in the function's code, and is not one of its entries.

@@ -10,7 +10,7 @@ mod instrument;
 mod remove_nops;
 mod thread_jumps;
 
-pub use instrument::{KnownPassages, instrument};
+pub use instrument::instrument;
 
 use crate::base::Passes;
 use crate::ir::{Arrangement, Graph};

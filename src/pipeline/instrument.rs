@@ -7,7 +7,7 @@ use crate::base::Stopwatch;
 use crate::base::stamp::Purpose;
 use crate::ir::Graph;
 use crate::layout::{self, Body};
-use crate::passes::{self, KnownPassages, arrange};
+use crate::passes::{self, arrange};
 use crate::program::Program;
 use crate::report::Account;
 use crate::runtime::Runtime;
@@ -20,9 +20,8 @@ pub fn instrument<'a>(
     clock: &mut Stopwatch,
 ) -> Result<Moves<'a>> {
     let runtime = Runtime::new(program, folder, options)?;
-    let known = KnownPassages::default();
     let build = |mut graph: Graph| {
-        let (ledger, order) = passes::instrument(program, &runtime, &known, &mut graph)?;
+        let (ledger, order) = passes::instrument(program, &runtime, &mut graph)?;
         let (id, arrangement) = (graph.function, arrange::sorted(&graph, &order));
         let most_padding = options.align_functions_max_bytes;
         Ok((Body { most_padding, ..layout::lower(program, graph, &arrangement)? }, (id, ledger)))

@@ -227,7 +227,7 @@ impl Finder<'_> {
 
     fn add_dynamic(&mut self) -> Result<()> {
         let image = self.program.image;
-        for (relocation, addend_slot) in image.dynamic_relocations()? {
+        for (relocation, addend_slot) in image.each_dynamic_relocation()? {
             let (site, target) = (relocation.site, relocation.target());
             self.note_loader_site(site)?;
             match self.program.arch.data_relocation(relocation.kind) {

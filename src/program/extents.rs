@@ -43,40 +43,66 @@ pub(super) fn is_text(section: &Section) -> bool {
     section.name == b".text" || section.name.starts_with(b".text.")
 }
 
+/// Symbols, by what they say about the image.
+#[derive(Default)]
+struct Sorted {
+    symbols: Vec<Symbol>,
+    foreign_symbols: Vec<Symbol>,
+    ocaml_labels: Vec<Symbol>,
+    /// Each is true for code.
+    marks: Vec<(u64, bool)>,
+    objects: Vec<(u64, u64)>,
+    virtual_tables: Vec<Range<u64>>,
+}
+
+impl Sorted {
+    fn of(image: &Image, arch: &dyn Arch) -> Sorted {
+        let symbols =
+            image.symbols.par_iter().filter(|symbol| symbol.has_address() && symbol.kind != elf::STT_SECTION);
+        let parts: Vec<Sorted> =
+            symbols.fold(Sorted::default, |part, symbol| part.with(image, arch, symbol)).collect();
+        fn join<T: Clone>(parts: &[Sorted], list: impl Fn(&Sorted) -> &[T]) -> Vec<T> {
+            parts.iter().map(list).collect::<Vec<_>>().concat()
+        }
+        Sorted {
+            symbols: join(&parts, |part| &part.symbols),
+            foreign_symbols: join(&parts, |part| &part.foreign_symbols),
+            ocaml_labels: join(&parts, |part| &part.ocaml_labels),
+            marks: join(&parts, |part| &part.marks),
+            objects: join(&parts, |part| &part.objects),
+            virtual_tables: join(&parts, |part| &part.virtual_tables),
+        }
+    }
+
+    fn with(mut self, image: &Image, arch: &dyn Arch, symbol: Symbol) -> Sorted {
+        let section = &image.sections[symbol.section.unwrap_or(0)];
+        let starts_with = |prefix: &[u8]| image.symbols.name_starts_with(&symbol, prefix);
+        let mark = || arch.facts().mapping_symbols?.into_iter().position(starts_with);
+        if section.is_code() && symbol.kind == elf::STT_NOTYPE && starts_with(b"caml") {
+            self.ocaml_labels.push(symbol);
+        }
+        if !section.is_code() {
+            if section.is_allocated() && !image.symbols.is_temporary_label(&symbol) {
+                self.objects.push((symbol.address, symbol.size));
+                if starts_with(b"_ZTV") {
+                    self.virtual_tables.push(symbol.address..symbol.address.saturating_add(symbol.size));
+                }
+            }
+        } else if symbol.is_function() && section.range().contains(&symbol.address) {
+            self.symbols.push(symbol);
+        } else if symbol.kind == elf::STT_OBJECT || !symbol.is_local() {
+            self.foreign_symbols.push(symbol);
+        } else if let Some(mark) = mark() {
+            self.marks.push((symbol.address, mark == 0));
+        }
+        self
+    }
+}
+
 impl Extents {
     pub fn find(image: &Image, arch: &dyn Arch, frames: &Frames) -> Extents {
-        let (mut virtual_tables, mut ocaml_labels) = (Vec::new(), Vec::new());
-        let (mut symbols, mut foreign_symbols, mut marks, mut objects) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for symbol in
-            image.symbols.iter().filter(|symbol| symbol.has_address() && symbol.kind != elf::STT_SECTION)
-        {
-            let section = &image.sections[symbol.section.unwrap_or(0)];
-            let mark = || {
-                let name = image.symbols.name(&symbol);
-                arch.facts().mapping_symbols?.iter().position(|mark| name.starts_with(mark))
-            };
-            if section.is_code()
-                && symbol.kind == elf::STT_NOTYPE
-                && image.symbols.name(&symbol).starts_with(b"caml")
-            {
-                ocaml_labels.push(symbol);
-            }
-            if !section.is_code() {
-                if section.is_allocated() && !image.symbols.is_temporary_label(&symbol) {
-                    objects.push((symbol.address, symbol.size));
-                    if image.symbols.name(&symbol).starts_with(b"_ZTV") {
-                        virtual_tables.push(symbol.address..symbol.address.saturating_add(symbol.size));
-                    }
-                }
-            } else if symbol.is_function() && section.range().contains(&symbol.address) {
-                symbols.push(symbol);
-            } else if symbol.kind == elf::STT_OBJECT || !symbol.is_local() {
-                foreign_symbols.push(symbol);
-            } else if let Some(mark) = mark() {
-                marks.push((symbol.address, mark == 0));
-            }
-        }
+        let Sorted { mut symbols, foreign_symbols, ocaml_labels, mut marks, mut objects, mut virtual_tables } =
+            Sorted::of(image, arch);
         symbols.par_sort_unstable_by_key(|s| {
             (s.address, s.size == 0, s.is_local(), s.binding == elf::STB_WEAK, s.index)
         });
@@ -109,7 +135,7 @@ impl Extents {
         let fdes = frames.fdes_in(&bounds).iter().filter(|_| is_text(section)).map(|fde| fde.range.clone());
         let mut ranges: Vec<_> =
             symbols.map(|s| s.address..s.address.saturating_add(s.size)).chain(fdes).collect();
-        ranges.sort_by_key(|range| range.start);
+        ranges.par_sort_by_key(|range| range.start);
         ranges.dedup_by(|next, kept| {
             let overlaps = next.start < kept.end || next.start == kept.start;
             if overlaps {
@@ -143,6 +169,10 @@ impl Extents {
 
     pub fn symbols_in(&self, range: &Range<u64>) -> &[Symbol] {
         starting_in(&self.symbols, range, |symbol| symbol.address)
+    }
+
+    pub fn count_below(&self, address: u64) -> usize {
+        address.checked_sub(1).and_then(|below| self.starts.last_up_to(below)).map_or(0, |last| last + 1)
     }
 
     pub fn index_at(&self, address: u64) -> Option<usize> {

@@ -6,6 +6,7 @@ mod tables;
 mod unseen;
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use object::elf;
 use rayon::prelude::*;
@@ -38,8 +39,6 @@ struct Notes {
     guessed_targets: Vec<u64>,
     suspects: Vec<Suspect>,
     pinned: Option<Reason>,
-    /// Whether it resumes its caller past the return address, as split stacks' `__morestack` does.
-    skips_in_caller: bool,
     borders_named_padding: bool,
     /// Of a root: whether its function has an indirect jump.
     dispatches: bool,
@@ -51,6 +50,8 @@ struct Grouper<'p> {
     /// A union-find forest over fragments. A root is its tree's lowest member.
     parents: Vec<usize>,
     notes: Vec<Notes>,
+    /// By fragment, whether it resumes its caller past the return address, as split stacks' `__morestack` does.
+    skips_in_caller: Vec<bool>,
     /// Those of [`References::baseless_targets`], and of the relative tables that belong to no function.
     baseless_targets: Vec<u64>,
 }
@@ -67,21 +68,21 @@ pub(super) fn functions(
         program,
         scans,
         parents: (0..count).collect(),
-        notes: (0..count).map(|_| Notes::default()).collect(),
+        notes: (0..count).into_par_iter().map(|_| Notes::default()).collect(),
+        skips_in_caller: vec![false; count],
         baseless_targets: data.baseless_targets.clone(),
     };
     grouper.add_symbols();
-    let targets: Vec<Vec<Option<usize>>> = scans
-        .par_iter()
-        .map(|scan| scan.transfers.iter().map(|insn| program.extents.index_at(insn.target)).collect())
-        .collect();
+    let is_called: Vec<AtomicBool> = scans.iter().map(|_| AtomicBool::new(false)).collect();
+    let transfers: Vec<_> = scans.par_iter().map(|scan| grouper.sift_transfers(scan, &is_called)).collect();
     for (index, scan) in scans.iter().enumerate() {
-        grouper.join_bodies(index, scan, &targets[index]);
+        grouper.notes[index].start.is_entered |= is_called[index].load(Relaxed);
+        grouper.join_bodies(index, scan, &transfers[index]);
     }
     grouper.add_tables(scans, &data.offsets);
     grouper.baseless_targets.sort_unstable();
     for (index, scan) in scans.iter().enumerate() {
-        grouper.add_fragment(index, scan, &targets[index]);
+        grouper.add_fragment(index, scan, &transfers[index]);
     }
     for (gap, scan) in program.extents.gaps.iter().zip(gaps) {
         grouper.add_gap(gap, scan);
@@ -196,7 +197,7 @@ impl Grouper<'_> {
         let image = self.program.image;
         for symbol in &self.program.extents.symbols {
             let Some(index) = self.program.extents.index_at(symbol.address) else { continue };
-            self.notes[index].skips_in_caller |= image.symbols.name(symbol).starts_with(b"__morestack");
+            self.skips_in_caller[index] |= image.symbols.name_starts_with(symbol, b"__morestack");
             if symbol.address != self.range(index).start {
                 self.add_inner_entry(index, symbol.address);
             } else if !symbol.is_local() {
@@ -218,11 +219,28 @@ impl Grouper<'_> {
         self.expose(image.entry_point(), true);
     }
 
-    fn join_bodies(&mut self, index: usize, scan: &Scan, targets: &[Option<usize>]) {
-        for (insn, &target) in scan.transfers.iter().zip(targets) {
-            if let Some(target) =
-                target.filter(|&target| insn.flow != Flow::Call && self.uses(target, insn.target).is_none())
-            {
+    /// Most transfers call the start of a fragment, and say only that it `is_called`. Returns the others that lead to
+    /// a fragment, each with its index.
+    fn sift_transfers(&self, scan: &Scan, is_called: &[AtomicBool]) -> Vec<(Insn, usize)> {
+        let sift = |insn: &Insn| {
+            let target = self.program.extents.index_at(insn.target)?;
+            let range = self.range(target);
+            let is_plain = insn.flow == Flow::Call && insn.target == range.start && !range.is_empty();
+            if !is_plain || self.skips_in_caller[target] {
+                return Some((*insn, target));
+            }
+            // Writing every time would make the threads fight over the line.
+            if !is_called[target].load(Relaxed) {
+                is_called[target].store(true, Relaxed);
+            }
+            None
+        };
+        scan.transfers.iter().filter_map(sift).collect()
+    }
+
+    fn join_bodies(&mut self, index: usize, scan: &Scan, transfers: &[(Insn, usize)]) {
+        for &(insn, target) in transfers {
+            if insn.flow != Flow::Call && self.uses(target, insn.target).is_none() {
                 self.join(index, target);
             }
         }
@@ -241,7 +259,7 @@ impl Grouper<'_> {
         }
     }
 
-    fn add_fragment(&mut self, index: usize, scan: &Scan, targets: &[Option<usize>]) {
+    fn add_fragment(&mut self, index: usize, scan: &Scan, transfers: &[(Insn, usize)]) {
         let fragment = &self.program.fragments()[index];
         let flaw = scan.flaw.map(|flaw| {
             if flaw == Flaw::Unsupported { Reason::UnsupportedInstruction } else { Reason::Undecodable }
@@ -250,10 +268,8 @@ impl Grouper<'_> {
         if let Some(reason) = (!is_in_text).then_some(Reason::OutsideText).or(flaw).or(scan.pinned) {
             self.pin(index, reason);
         }
-        for (insn, &target) in scan.transfers.iter().zip(targets) {
-            if let Some(target) = target {
-                self.add_transfer(index, insn, target);
-            }
+        for (insn, target) in transfers {
+            self.add_transfer(index, insn, *target);
         }
         for operand in scan
             .operands
@@ -277,7 +293,7 @@ impl Grouper<'_> {
     fn add_transfer(&mut self, index: usize, insn: &Insn, target: usize) {
         let is_own = self.are_joined(index, target);
         let is_call = insn.flow == Flow::Call;
-        if self.notes[target].skips_in_caller {
+        if self.skips_in_caller[target] {
             self.pin(index, Reason::InnerCall);
         }
         let is_padding = !self.range(target).contains(&insn.target);
@@ -418,7 +434,9 @@ impl Grouper<'_> {
         let size = |index: &usize| self.range(*index).end - self.range(*index).start;
         let main = members.clone().filter(|index| is_entry(index) || !has_entry).max_by_key(size);
 
-        let mut function = Function::default();
+        // Nearly all have one of each, and a list that grows starts with room for four.
+        let (fragments, entries) = (Vec::with_capacity(1), Vec::with_capacity(1));
+        let mut function = Function { fragments, entries, ..Function::default() };
         for index in members {
             let (notes, range) = (&self.notes[index], self.range(index));
             let start = (range.start, notes.start);

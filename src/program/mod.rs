@@ -171,10 +171,11 @@ impl<'a> Program<'a> {
             needed_linkage: Vec::new(),
             inspects_caller: Vec::new(),
         };
+        let mobile = scan::mobile_symbols(image, plan);
         let scan_all = |ranges: Vec<Range<u64>>| -> Result<Vec<Scan>> {
             ranges
                 .into_par_iter()
-                .map_init(Code::default, |code, range| Scan::new(&program, plan, range, code))
+                .map_init(Code::default, |code, range| Scan::new(&program, plan, &mobile, range, code))
                 .collect()
         };
         let ((scans, gaps), data) = rayon::join(
@@ -203,10 +204,12 @@ impl<'a> Program<'a> {
         }
 
         program.section_references =
-            scans.iter().flat_map(|scan| scan.section_references.iter().copied()).collect();
-        program.final_callees = sorted(scans.iter().filter_map(|scan| scan.final_callee).collect());
-        program.anchors = sorted(scans.iter().flat_map(|scan| scan.anchors.iter().copied()).collect());
+            scans.par_iter().flat_map_iter(|scan| scan.section_references.iter().copied()).collect();
+        program.final_callees = sorted(scans.par_iter().filter_map(|scan| scan.final_callee).collect());
+        program.anchors =
+            sorted(scans.par_iter().flat_map_iter(|scan| scan.anchors.iter().copied()).collect());
         (program.functions, program.table_starts) = group::functions(&program, &scans, &gaps, &data);
+        program.entries.reserve(program.functions.len());
         for (id, function) in (0..).map(FunctionId).zip(&mut program.functions) {
             for entry in &mut function.entries {
                 (entry.id, entry.function) = (EntryId(program.entries.len() as u32), id);
@@ -233,6 +236,11 @@ impl<'a> Program<'a> {
     /// By address.
     pub fn fragments(&self) -> &[Fragment] {
         &self.extents.fragments
+    }
+
+    /// How many fragments start below `address`.
+    pub fn fragments_below(&self, address: u64) -> usize {
+        self.extents.count_below(address)
     }
 
     /// The ranges of [`Self::gap_scans`].
@@ -281,8 +289,12 @@ impl<'a> Program<'a> {
         &self.functions[id.index()]
     }
 
+    pub fn entry_id_at(&self, address: u64) -> Option<EntryId> {
+        self.entry_ids.get(&address).copied()
+    }
+
     pub fn entry_at(&self, address: u64) -> Option<&Entry> {
-        Some(&self.entries[self.entry_ids.get(&address)?.0 as usize])
+        Some(&self.entries[self.entry_id_at(address)?.0 as usize])
     }
 
     /// The entry that a pointer holding `address` follows when its function moves. Other pointers to entries keep

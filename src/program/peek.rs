@@ -29,12 +29,12 @@ struct Search<'s> {
 impl Program<'_> {
     /// Whether the function that a direct call goes to loads through its return address.
     pub fn is_inspected(&self, call: &Insn) -> bool {
-        let Some(entry) = self.entry_at(call.target) else { return false };
-        *self.inspects_caller[entry.id.0 as usize].get_or_init(|| {
+        let Some(entry) = self.entry_id_at(call.target) else { return false };
+        *self.inspects_caller[entry.0 as usize].get_or_init(|| {
             let facts = self.arch.facts();
             let registers = facts.link_register();
             let slots = registers.is_empty().then_some((facts.stack_pointer(), 0)).into_iter().collect();
-            Search::new(self, false, entry.address, Holders { registers, slots }).first_load().is_some()
+            Search::new(self, false, call.target, Holders { registers, slots }).first_load().is_some()
         })
     }
 }

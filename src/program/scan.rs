@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use rayon::prelude::*;
+
 use super::{Program, halves};
 use crate::arch::{Code, Flaw, Flow, Insn, Operand, Registers, Usage};
 use crate::base::Reason;
-use crate::elf::{CANNOT_FOLLOW, Plan, Relocation};
+use crate::elf::{CANNOT_FOLLOW, Image, Plan, Relocation};
 use crate::unwind::Handlers;
 use crate::{Error, Result};
 
@@ -49,8 +51,23 @@ pub(super) fn moving_section(program: &Program, plan: &Plan, relocation: &Reloca
     (section.address..=section.range().end).contains(&relocation.symbol.address).then_some(section.index)
 }
 
+/// By symbol, whether a relocation that names it may point into a section that moves. One that names none may too.
+pub(super) fn mobile_symbols(image: &Image, plan: &Plan) -> Vec<bool> {
+    let symbols = image.symbols.par_iter();
+    symbols
+        .map(|symbol| symbol.index == 0 || symbol.section.is_some_and(|section| plan.moves(section)))
+        .collect()
+}
+
 impl Scan {
-    pub(super) fn new(program: &Program, plan: &Plan, range: Range<u64>, code: &mut Code) -> Result<Scan> {
+    /// `mobile` are the [`mobile_symbols`].
+    pub(super) fn new(
+        program: &Program,
+        plan: &Plan,
+        mobile: &[bool],
+        range: Range<u64>,
+        code: &mut Code,
+    ) -> Result<Scan> {
         code.clear();
         program.decode(&range, code);
         let mut scan = Scan {
@@ -60,7 +77,7 @@ impl Scan {
         scan.note_ending(program, &range, code);
         scan.note_linkage(program, code);
         scan.operands.extend(halves::constants(program, &code.insns));
-        scan.note_section_references(program, plan, &range, code)?;
+        scan.note_section_references(program, plan, mobile, &range, code)?;
         decode_overlapping(program, &range, code);
 
         let leaves =
@@ -123,6 +140,7 @@ impl Scan {
         &mut self,
         program: &Program,
         plan: &Plan,
+        mobile: &[bool],
         range: &Range<u64>,
         code: &Code,
     ) -> Result<()> {
@@ -135,7 +153,8 @@ impl Scan {
         if !program.knows_references() && code.flaw.is_none() && code.operands.iter().any(is_lost) {
             return Err(cannot_follow());
         }
-        for relocation in program.image.relocations_in(range.clone()) {
+        let may_move = |symbol: u32| mobile.get(symbol as usize) != Some(&false);
+        for relocation in program.image.relocations_in(range.clone()).naming(may_move) {
             let Some(section) = moving_section(program, plan, &relocation) else { continue };
             let bounds = program.image.sections[section].range();
             let operand = code.operands.iter().find(|operand| {

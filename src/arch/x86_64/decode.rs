@@ -7,7 +7,7 @@ use iced_x86::{
 };
 use object::elf;
 
-use super::lengths::Lengths;
+use super::lengths::{Field, Known, Lengths};
 use crate::arch::{Code, Flaw, Flow, Insn, Operand, Usage};
 use crate::elf::{Image, Relocation, integer};
 
@@ -44,22 +44,33 @@ pub(super) fn classify(instruction: &Instruction) -> Insn {
 pub(super) fn decode(lengths: &Lengths, image: &Image, range: Range<u64>, code: &mut Code) {
     let (bytes, ahead) = (image.bytes_in(range.clone()), image.bytes_from(range.start));
     let mut decoder = decoder(bytes, range.start);
-    let mut relocations = image.relocations_in(range.clone()).peekable();
+    let mut relocations = image.relocations_in(range.clone());
     let mut instruction = Instruction::default();
     let guesses = !image.has_emitted_relocations() && !image.is_position_independent();
     let mut follows_tls = false;
     let mut address = range.start;
     while address < range.end {
         let offset = (address - range.start) as usize;
-        let next_site = relocations.peek().map_or(range.end, |relocation| relocation.site);
         // The table looks past a short instruction, so it is given what follows in the section.
-        let known = lengths
-            .get(&ahead[offset..], address)
-            .filter(|insn| insn.end() <= next_site && !(guesses && insn.len >= 5 && !insn.is_direct()));
-        if let Some(insn) = known {
-            code.insns.push(insn);
-            address = insn.end();
-            continue;
+        let known = lengths.get(&ahead[offset..], address).filter(|Known { insn, .. }| {
+            insn.end() <= range.end && !(guesses && insn.len >= 5 && !insn.is_direct())
+        });
+        if let Some(known @ Known { insn, field, .. }) = known {
+            let mut own = relocations.sites_and_kinds().take_while(|&(site, _)| site < insn.end()).peekable();
+            let (is_relocated, is_relative) =
+                (own.peek().is_some(), matches!(field, Field::Target | Field::Relative));
+            if own.all(|(_, kind)| is_relative && matches!(role(kind), Role::Relative | Role::Got)) {
+                if is_relocated {
+                    relocations.skip_to(insn.end());
+                    follows_tls = false;
+                }
+                if field == Field::Relative {
+                    code.operands.push(relative_operand(&known, &ahead[offset..]));
+                }
+                code.insns.push(insn);
+                address = insn.end();
+                continue;
+            }
         }
 
         decoder.set_position(offset).expect("the offset is in the range");
@@ -94,10 +105,10 @@ pub(super) fn decode(lengths: &Lengths, image: &Image, range: Range<u64>, code: 
             guess_addresses(image, &decoder, &instruction, &insn, code);
         }
 
-        while let Some(relocation) = relocations.next_if(|relocation| relocation.site < insn.end()) {
+        while let Some(relocation) = relocations.next_before(insn.end()) {
             // Relaxing a dynamic TLS access removes the call, but not the call's relocation.
             let was_tls_call = std::mem::replace(&mut follows_tls, is_dynamic_tls(&relocation));
-            let role = role(&relocation);
+            let role = role(relocation.kind);
             let is_explained = match role {
                 Role::Inert => true,
                 Role::Relative | Role::Got => is_relative || insn.is_direct() || was_tls_call,
@@ -132,6 +143,13 @@ pub(super) fn decode(lengths: &Lengths, image: &Image, range: Range<u64>, code: 
             code.flag(Flaw::Unsupported);
         }
     }
+}
+
+fn relative_operand(known: &Known, bytes: &[u8]) -> Operand {
+    let (insn, start) = (known.insn, known.field_range().start);
+    let target = insn.end().wrapping_add(integer(&bytes[start.into()..][..4], true));
+    let usage = if known.is_lea() { Usage::Whole } else { Usage::Access };
+    Operand { field: (start, 4), ..Operand::new(&insn, usage, insn.address, target) }
 }
 
 /// In a file with fixed addresses and no relocations, any constant that lies in the image may be an address.
@@ -176,8 +194,8 @@ fn is_dynamic_tls(relocation: &Relocation) -> bool {
     matches!(relocation.kind, elf::R_X86_64_TLSGD | elf::R_X86_64_TLSLD)
 }
 
-fn role(relocation: &Relocation) -> Role {
-    match relocation.kind {
+fn role(kind: elf::RelocationType) -> Role {
+    match kind {
         elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 | elf::R_X86_64_PC8 | elf::R_X86_64_GOTPC32 => {
             Role::Relative
         }

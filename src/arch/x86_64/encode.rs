@@ -17,15 +17,13 @@ fn tests_counter(condition: Condition) -> bool {
 }
 
 pub(super) fn transfer(insn: &[u8]) -> Transfer {
-    let instruction = decoder(insn, 0).decode();
-    if instruction.is_call_near() {
-        Transfer::Call(Register(0))
-    } else if instruction.is_jmp_short_or_near() {
-        Transfer::Jump
-    } else if instruction.is_jcc_near() {
-        Transfer::Branch(Condition((SHORT_BRANCH | insn[insn.len() - 5] & 0xf).into()))
-    } else {
-        Transfer::Branch(Condition(insn[insn.len() - 2].into()))
+    let is_prefix =
+        |byte: &&u8| matches!(byte, 0x26 | 0x2e | 0x36 | 0x3e | 0x40..=0x4f | 0x64..=0x67 | 0xf0..=0xf3);
+    match insn[insn.iter().take_while(is_prefix).count()..] {
+        [CALL, ..] => Transfer::Call(Register(0)),
+        [0x0f, opcode, ..] => Transfer::Branch(Condition((SHORT_BRANCH | opcode & 0xf).into())),
+        [SHORT_JUMP | LONG_JUMP, ..] | [] => Transfer::Jump,
+        [opcode, ..] => Transfer::Branch(Condition(opcode.into())),
     }
 }
 
@@ -34,6 +32,7 @@ pub(super) fn invert(condition: Condition) -> Condition {
 }
 
 /// `opcode` followed by a displacement of `size` bytes.
+#[inline(always)]
 pub(super) fn relative(opcode: &[u8], size: usize, site: Site, target: u64) -> Option<Bytes> {
     let len = opcode.len() + size;
     let displacement = site.after(len).distance_to(target);
@@ -69,7 +68,12 @@ pub(super) fn cost(transfer: Transfer, size: usize) -> Cost {
 pub(super) fn redirect(insn: &[u8], address: u64, target: u64) -> Option<Bytes> {
     let opcode = &insn[..insn.len().checked_sub(4)?];
     let is_long = matches!(opcode, [.., CALL | LONG_JUMP] | [.., 0x0f, 0x80..=0x8f]);
-    relative(opcode, 4, Site::at(address), target).filter(|_| is_long)
+    match *opcode {
+        // A length that is known here saves a call to `memcpy`.
+        [only] => relative(&[only], 4, Site::at(address), target),
+        _ => relative(opcode, 4, Site::at(address), target),
+    }
+    .filter(|_| is_long)
 }
 
 pub(super) fn call_instead(jump: &[u8]) -> Option<Bytes> {

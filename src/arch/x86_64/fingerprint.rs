@@ -4,8 +4,7 @@ use std::sync::LazyLock;
 
 use iced_x86::{Code as Opcode, Instruction, OpKind};
 
-use super::decode;
-use crate::arch::{Fingerprint, Insn};
+use crate::arch::Fingerprint;
 
 /// A larger constant may be an address, in a file that is not position-independent.
 const LARGEST_PLAIN_CONSTANT: u64 = 0xffff;
@@ -42,7 +41,7 @@ fn llvm_mnemonic(opcode: Opcode) -> String {
     }
 }
 
-pub(super) fn of(instruction: &Instruction) -> (Insn, Fingerprint) {
+pub(super) fn of(instruction: &Instruction) -> Fingerprint {
     let plain =
         |value: u64| if (value as i32).unsigned_abs() as u64 <= LARGEST_PLAIN_CONSTANT { value } else { 0 };
     let operand = |index| match instruction.op_kind(index) {
@@ -52,5 +51,5 @@ pub(super) fn of(instruction: &Instruction) -> (Insn, Fingerprint) {
     };
     let bits = (0..instruction.op_count())
         .fold(instruction.mnemonic() as u64, |bits, index| bits.rotate_left(16) ^ operand(index));
-    (decode::classify(instruction), Fingerprint { mnemonic: &MNEMONICS[instruction.code() as usize], bits })
+    Fingerprint { mnemonic: &MNEMONICS[instruction.code() as usize], bits }
 }

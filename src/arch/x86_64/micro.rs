@@ -32,11 +32,11 @@ static MACHINE: Machine = Machine {
 
 /// A 64-bit operation's prefix, opcode and ModRM byte.
 fn head(opcode: &[u8], mode: u8, Register(reg): Register, Register(rm): Register) -> Bytes {
-    [0x48 | reg >> 3 << 2 | rm >> 3]
-        .into_iter()
-        .chain(opcode.iter().copied())
-        .chain([mode << 6 | (reg & 7) << 3 | rm & 7])
-        .collect()
+    let (rex, modrm) = (0x48 | reg >> 3 << 2 | rm >> 3, mode << 6 | (reg & 7) << 3 | rm & 7);
+    match *opcode {
+        [only] => bytes(&[rex, only, modrm]),
+        _ => bytes(&[&[rex], opcode, &[modrm]].concat()),
+    }
 }
 
 fn between(opcode: &[u8], reg: Register, rm: Register) -> Bytes {
@@ -51,6 +51,7 @@ fn memory(opcode: &[u8], reg: Register, base: Register, offset: i32) -> Bytes {
 }
 
 /// `code` followed by an operation on the word at `target`.
+#[inline(always)]
 fn then_relative(code: Bytes, opcode: u8, reg: Register, address: u64, target: u64) -> Option<Bytes> {
     relative(&concat(code, head(&[opcode], 0, reg, Register(5))), 4, Site::at(address), target)
 }
@@ -118,7 +119,8 @@ impl Assemble for X86_64 {
                 memory(&[if size == Size::Byte { 0x88 } else { STORE }], from, base, offset.into())
             }
             Micro::Count { scratch, is_atomic } => match scratch.first() {
-                None => then_relative(lock_if(is_atomic), 0xff, Register(0), address, target)?,
+                None if is_atomic => then_relative(bytes(LOCK), 0xff, Register(0), address, target)?,
+                None => then_relative(Bytes::new(), 0xff, Register(0), address, target)?,
                 Some(_) if is_atomic => concat(
                     then_relative(
                         concat(bytes(SAVE_FLAGS), bytes(LOCK)),

@@ -8,16 +8,16 @@ mod effects;
 mod encode;
 mod fingerprint;
 mod lengths;
+mod memo;
 mod micro;
 
 use std::ops::Range;
 
-use iced_x86::InstructionInfoFactory;
 use object::elf;
 
 use super::{
     Arch, Bytes, Code, Condition, Cost, DataRelocation, Effects, Facts, Fingerprint, Insn, Operand, Passed,
-    Register, Registers, Site, Traffic, Transfer,
+    Register, RegisterUse, Registers, Site, Traffic, Transfer,
 };
 use crate::elf::Image;
 
@@ -34,6 +34,8 @@ const OTHER_FLAGS: u32 = 17;
 #[derive(Default)]
 pub struct X86_64 {
     lengths: lengths::Lengths,
+    details: memo::Memo<(Effects, Traffic)>,
+    outlines: memo::Memo<(RegisterUse, Fingerprint)>,
 }
 
 static FACTS: Facts = Facts {
@@ -80,36 +82,35 @@ impl Arch for X86_64 {
     }
 
     fn describe(&self, bytes: &[u8], address: u64) -> (Insn, Effects) {
-        let instruction = decode::decoder(bytes, address).decode();
-        (decode::classify(&instruction), effects::of(&instruction, &mut InstructionInfoFactory::new()))
+        let (insn, (effects, _)) = self.details.open(&self.lengths).get(bytes, address);
+        (insn, effects)
     }
 
-    /// Setting up a decoder costs as much as using it.
     fn effects(&self, image: &Image, insns: &[Insn]) -> Vec<Effects> {
-        let (mut all, mut factory) = (Vec::with_capacity(insns.len()), InstructionInfoFactory::new());
-        while let rest @ [first, ..] = &insns[all.len()..] {
-            let decoder = decode::decoder(image.bytes_from(first.address), first.address);
-            let run = decoder
-                .into_iter()
-                .zip(rest)
-                .take_while(|(instruction, insn)| instruction.ip() == insn.address);
-            all.extend(run.map(|(instruction, _)| effects::of(&instruction, &mut factory)));
-        }
-        all
+        let mut details = self.details.open(&self.lengths);
+        insns.iter().map(|insn| details.get(image.bytes_from(insn.address), insn.address).1.0).collect()
+    }
+
+    fn register_uses(&self, image: &Image, insns: &[Insn]) -> Vec<RegisterUse> {
+        let mut outlines = self.outlines.open(&self.lengths);
+        insns.iter().map(|insn| outlines.get(image.bytes_from(insn.address), insn.address).1.0).collect()
     }
 
     fn fingerprint(&self, bytes: &[u8], address: u64) -> (Insn, Fingerprint) {
-        fingerprint::of(&decode::decoder(bytes, address).decode())
+        let (insn, (_, print)) = self.outlines.open(&self.lengths).get(bytes, address);
+        (insn, print)
     }
 
     fn fingerprints(&self, bytes: &[u8], address: u64) -> (Vec<Insn>, Vec<Fingerprint>) {
-        let mut all = (Vec::with_capacity(bytes.len() / 3), Vec::with_capacity(bytes.len() / 3));
-        all.extend(decode::decoder(bytes, address).iter().map(|instruction| fingerprint::of(&instruction)));
-        all
+        let mut outlines = self.outlines.open(&self.lengths);
+        super::each_instruction(bytes, address, |bytes, address| {
+            let (insn, (_, print)) = outlines.get(bytes, address);
+            (insn, print)
+        })
     }
 
     fn traffic(&self, bytes: &[u8]) -> Traffic {
-        effects::traffic(&decode::decoder(bytes, 0).decode())
+        self.details.open(&self.lengths).get(bytes, 0).1.1
     }
 
     fn data_relocation(&self, kind: elf::RelocationType) -> DataRelocation {

@@ -1,6 +1,8 @@
 //! What registers and stack slots hold, as far as that bears on a dispatch.
 
-use crate::arch::{Effects, Flow, Memory, Op, Register, Usage, Width};
+use smallvec::SmallVec;
+
+use crate::arch::{Effects, Flow, Memory, Op, Register, Registers, Usage, Width};
 use crate::lift::Draft;
 use crate::lift::table::Formula;
 
@@ -49,7 +51,11 @@ pub(super) enum Event {
 
 #[derive(Clone, Default)]
 pub(super) struct State {
-    registers: [Value; Register::COUNT],
+    /// Every block has a state, and few registers hold more than this about a value. Those in no set are unknown.
+    computed: Registers,
+    conflicting: Registers,
+    detailed: Registers,
+    details: SmallVec<[(Register, Value); 2]>,
     /// The frame slots that hold an address or a target. Those that hold other results are too many, so they are kept
     /// only up to the next branch or call: unoptimized code stores a target just before it jumps there.
     slots: Vec<(Slot, Value)>,
@@ -109,17 +115,54 @@ impl Value {
 
 impl State {
     pub fn get(&self, register: Register) -> Value {
-        self.registers[usize::from(register.0)]
+        if self.detailed.contains(register) {
+            self.details.iter().find(|detail| detail.0 == register).map(|detail| detail.1).unwrap_or_default()
+        } else if self.conflicting.contains(register) {
+            Value::Conflict
+        } else if self.computed.contains(register) {
+            Value::Computed
+        } else {
+            Value::Unknown
+        }
+    }
+
+    fn set(&mut self, registers: Registers, value: Value) {
+        if !(self.detailed & registers).is_empty() {
+            self.details.retain(|detail| !registers.contains(detail.0));
+        }
+        for set in [&mut self.computed, &mut self.conflicting, &mut self.detailed] {
+            *set = *set - registers;
+        }
+        match value {
+            Value::Unknown => {}
+            Value::Computed => self.computed |= registers,
+            Value::Conflict => self.conflicting |= registers,
+            _ => {
+                self.detailed |= registers;
+                self.details.extend(registers.iter().map(|register| (register, value)));
+            }
+        }
     }
 
     /// Returns whether anything changed.
     pub fn join(&mut self, other: &State, join: Join) -> bool {
         let mut has_changed = false;
+        let may_change = match join {
+            Join::Hopeful => (other.computed - self.computed) | other.conflicting | other.detailed,
+            Join::Strict => Registers::ALL,
+        };
+        for register in (may_change - self.conflicting).iter() {
+            let known = self.get(register);
+            let joined = known.join(other.get(register), join);
+            if joined != known {
+                self.set(register.into(), joined);
+                has_changed = true;
+            }
+        }
         let mut update = |known: &mut Value, value: Value| {
             let joined = known.join(value, join);
             has_changed |= std::mem::replace(known, joined) != joined;
         };
-        self.registers.iter_mut().zip(other.registers).for_each(|(known, value)| update(known, value));
         for &(place, value) in &other.slots {
             if self.slots.len() < MOST_SLOTS && self.slots.iter().all(|slot| slot.0 != place) {
                 self.slots.push((place, Value::Unknown));
@@ -131,11 +174,12 @@ impl State {
 
     /// Applies the instruction at `index`.
     pub fn step(&mut self, draft: &Draft, index: usize, effects: &Effects, join: Join) -> Option<Event> {
-        let numbers = draft.code.operands_of(draft.code.insns[index].address);
-        let operand = draft.code.operands[numbers.clone()].first();
+        let number = draft.first_operands[index] as usize;
+        let operand =
+            draft.code.operands.get(number).filter(|operand| operand.insn == draft.code.insns[index].address);
         let named = |usage| {
             let operand = operand.filter(|operand| operand.usage == usage)?;
-            Some(Value::Address(operand.target, draft.takers[numbers.start]))
+            Some(Value::Address(operand.target, draft.takers[number]))
         };
         let slot = |memory: Memory| {
             let base =
@@ -176,7 +220,7 @@ impl State {
                 // A compiler's base serves one dispatch. Left in place, it would meet an index along an edge
                 // that only a table's padding makes.
                 if matches!(sum, Value::Target(Formula { shift: 1.., .. })) && join == Join::Hopeful {
-                    self.registers[usize::from(left.0)] = Value::Unknown;
+                    self.set(left.into(), Value::Unknown);
                 }
                 Some((to, sum))
             }
@@ -204,9 +248,7 @@ impl State {
                 for (register, offset) in registers.into_iter().zip([at.offset, at.offset + 8]) {
                     let place = slot(Memory { offset, ..at });
                     match is_load {
-                        true => {
-                            self.registers[usize::from(register.0)] = self.spilled(place).unwrap_or_default()
-                        }
+                        true => self.set(register.into(), self.spilled(place).unwrap_or_default()),
                         false => self.spill(place, self.get(register)),
                     }
                 }
@@ -218,8 +260,9 @@ impl State {
             self.slots.retain(|slot| slot.1 != Value::Computed);
         }
         let clobbered = if matches!(effects.op, Op::Fetch) { Value::Unknown } else { Value::Computed };
-        for (register, value) in effects.clobbers.iter().map(|register| (register, clobbered)).chain(result) {
-            self.registers[usize::from(register.0)] = value;
+        self.set(effects.clobbers, clobbered);
+        if let Some((register, value)) = result {
+            self.set(register.into(), value);
         }
         event
     }

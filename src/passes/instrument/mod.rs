@@ -17,13 +17,11 @@ use crate::runtime::Runtime;
 use dead::Dead;
 use detours::Order;
 use model::Model;
-pub use passage::KnownPassages;
 use probes::{Insertion, Probes};
 
 pub fn instrument(
     program: &Program,
     runtime: &Runtime,
-    known: &KnownPassages,
     graph: &mut Graph,
 ) -> Result<(Ledger, Order), Reason> {
     // Without its store in sight, nothing says which blocks lie within such a sequence.
@@ -32,7 +30,7 @@ pub fn instrument(
         return Err(Reason::AtomicSequence);
     }
     let model = Model::new(graph);
-    let dead = Dead::new(program, runtime, graph, known.of(program, runtime, &graph.code.insns));
+    let dead = Dead::new(program, runtime, graph, passage::of_each(program, runtime, &graph.code.insns));
     let mut probes = Probes::new(program, runtime, graph, &model, dead);
     probes.rank_first_entry();
     probes.follow_forks();

@@ -66,6 +66,13 @@ impl<'a> Names<'a> {
     /// Namesakes of equal rank are in the order of the symbol table.
     fn numbered_by(image: &Image<'a>, rank: impl Fn(&Symbol) -> u64) -> Names<'a> {
         let mut names = Names::default();
+        // A table that grows would hash every name again.
+        let functions = || image.symbols.iter().filter(Symbol::is_function);
+        let locals =
+            image.symbols.iter().filter(|symbol| symbol.is_local() && symbol.kind == elf::STT_OBJECT);
+        names.routines.reserve(functions().count());
+        names.globals.reserve(functions().filter(|symbol| !symbol.is_local()).count());
+        names.locals.reserve(functions().filter(Symbol::is_local).chain(locals).count());
         let mut file = &b""[..];
         for symbol in image.symbols.iter() {
             if symbol.kind == elf::STT_FILE {

@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{BlockShape, Shape};
@@ -25,7 +26,7 @@ pub struct Block {
     /// Indices into [`Sketch::insns`].
     pub insns: Range<usize>,
     /// Where its direct jumps lead within the function.
-    pub taken: Vec<usize>,
+    pub taken: SmallVec<[usize; 2]>,
     pub falls_through: bool,
 }
 
@@ -112,6 +113,7 @@ impl Sketch {
 
     fn hash_blocks(&mut self, prints: &[Fingerprint]) {
         let (mut names, mut buffer) = (Vec::new(), Vec::new());
+        self.shape.blocks.reserve(self.blocks.len());
         let mut loose_hashes = Vec::with_capacity(self.blocks.len());
         for (index, block) in (0..).zip(&self.blocks) {
             // What a compiler adds or drops when it lays blocks out does not count.

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeSet;
 
+use rayon::prelude::*;
+
 use super::Grouper;
 use crate::base::Reason;
 use crate::base::sorted::starting_in;
@@ -29,7 +31,7 @@ impl Grouper<'_> {
 
     pub(super) fn add_final_returns(&mut self, pointers: &[Pointer]) {
         let finals: Vec<_> = pointers
-            .iter()
+            .par_iter()
             .filter_map(|pointer| Some((pointer, self.calling_last(pointer.target)?)))
             .collect();
         let is_label = |pointer: &&Pointer| {
@@ -38,7 +40,8 @@ impl Grouper<'_> {
                 .index_at(pointer.target)
                 .is_some_and(|index| self.range(index).start != pointer.target)
         };
-        let labels: BTreeSet<u64> = pointers.iter().filter(is_label).map(|pointer| pointer.word).collect();
+        let labels: BTreeSet<u64> =
+            pointers.par_iter().filter(is_label).map(|pointer| pointer.word).collect();
         for (pointer, index) in finals {
             // A jump table leads there for a case that cannot happen.
             let neighbours =
