@@ -36,13 +36,16 @@ mod capi;
 pub mod driver;
 
 use std::path::PathBuf;
+use std::sync::Arc;
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 pub use base::error::{Error, Result};
 pub use base::options::{BlockOrder, BuildId, FunctionOrder, HostOptions, Options};
 
 use base::{SideFile, Stopwatch};
 use elf::{Image, Plan};
-use emit::{Emitted, SymbolEdits};
+use emit::{Emitted, OutputFile, SymbolEdits};
 use layout::Layout;
 use pipeline::Moves;
 use program::{DebugFile, Program, RecoveredSymbols};
@@ -51,8 +54,8 @@ use unwind::Frames;
 /// A rewritten image, and what the host must pass on.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Output {
-    pub image: Vec<u8>,
+pub struct Output<Bytes = Vec<u8>> {
+    pub image: Bytes,
     pub warnings: Vec<String>,
     /// The files that were read, for `--dependency-file`.
     pub dependencies: Vec<PathBuf>,
@@ -62,27 +65,40 @@ pub struct Output {
     pub(crate) symbols: SymbolEdits,
 }
 
+impl Output<OutputFile<'_>> {
+    pub(crate) fn in_memory(self) -> Output {
+        let Output { image, warnings, dependencies, side_files, symbols } = self;
+        Output { image: image.into_bytes(), warnings, dependencies, side_files, symbols }
+    }
+}
+
 /// Rewrites an ELF image, best one that was linked with `-q`. Split DWARF that changes is written once all else has succeeded.
 pub fn rewrite(image: &[u8], options: &Options) -> Result<Output> {
-    let mut output = rewrite_in_memory(image, options)?;
+    let mut output = rewrite_unwritten(image, options)?.in_memory();
     output.side_files.drain(..).try_for_each(|file| file.commit())?;
     Ok(output)
 }
 
-/// Leaves the side files to the caller.
-pub(crate) fn rewrite_in_memory(image: &[u8], options: &Options) -> Result<Output> {
-    on_own_threads(options, || run(read_image(image, options)?, options))
+/// Leaves it to the caller to write the image and the side files.
+pub(crate) fn rewrite_unwritten<'a>(image: &'a [u8], options: &Options) -> Result<Output<OutputFile<'a>>> {
+    let threads = Arc::new(own_threads(options)?);
+    threads.install(|| run(read_image(image, options)?, options, &threads))
 }
 
 fn on_own_threads<T: Send>(options: &Options, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    own_threads(options)?.install(work)
+}
+
+fn own_threads(options: &Options) -> Result<ThreadPool> {
     // Far more threads than cores only take turns, and starting them all can take minutes.
     let most = 4 * std::thread::available_parallelism().map_or(1, usize::from);
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0).min(most)).build();
-    pool.map_err(|error| Error::Internal(error.to_string()))?.install(work)
+    let pool = ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0).min(most)).build();
+    pool.map_err(|error| Error::Internal(error.to_string()))
 }
 
 /// The stages, in order.
-fn run(image: Image, options: &Options) -> Result<Output> {
+fn run<'a>(image: Image<'a>, options: &Options, threads: &Arc<ThreadPool>) -> Result<Output<OutputFile<'a>>> {
+    let input = image.bytes;
     let mut clock = Stopwatch::default();
     let arch = arch::for_image(&image).map_err(|error| first_fault(error, options))?;
     let frames = clock.stage("read unwind tables", || Frames::parse(&image, arch.facts()))?;
@@ -98,7 +114,7 @@ fn run(image: Image, options: &Options) -> Result<Output> {
     });
     let (profiles, (plan, program)) = match (profiles?, found) {
         (_, Err(Error::Declined(cause))) if image.has_emitted_relocations() => {
-            return run_without_relocations(image.bytes, options, &cause);
+            return run_without_relocations(input, options, threads, &cause);
         }
         (profiles, found) => (profiles, found?),
     };
@@ -122,12 +138,12 @@ fn run(image: Image, options: &Options) -> Result<Output> {
         clock.stage("assign addresses", || Layout::new(&program, &plan, options, bodies, startup))?;
     account.left.extend(&layout.withdrawn);
     let debug = clock.stage("update debug info", || debug::update(&program, &layout, &options.host))?;
-    let bytes = image.bytes;
     let stamp = account.stamp(&program, &layout, options);
-    let Emitted { image, symbols } = clock
+    let Emitted { blueprint, symbols } = clock
         .stage("emit", || emit::emit(&program, &plan, options, &layout, counters, &stamp, debug.sections))?;
+    let image = OutputFile::new(blueprint, input, Arc::clone(threads));
     let verified =
-        options.verify.then(|| clock.stage("verify", || verify::verify(bytes, &image))).transpose()?;
+        options.verify.then(|| clock.stage("verify", || verify::verify(input, image.bytes()))).transpose()?;
     let summary = verified.and_then(|summary| serde_json::to_value(summary).ok());
     report::conclude(&program, &layout, &account, summary, clock.stages, options)?;
 
@@ -137,8 +153,13 @@ fn run(image: Image, options: &Options) -> Result<Output> {
 }
 
 /// Relocations that cannot be followed are as good as none.
-fn run_without_relocations(bytes: &[u8], options: &Options, cause: &str) -> Result<Output> {
-    let mut output = run(read_image(bytes, options)?.without_relocations(), options)?;
+fn run_without_relocations<'a>(
+    bytes: &'a [u8],
+    options: &Options,
+    threads: &Arc<ThreadPool>,
+    cause: &str,
+) -> Result<Output<OutputFile<'a>>> {
+    let mut output = run(read_image(bytes, options)?.without_relocations(), options, threads)?;
     output.warnings.push(format!("{cause}; so the old code stays, and the new code is a copy"));
     Ok(output)
 }

@@ -67,15 +67,6 @@ impl Facts {
         self.branch_reach < self.jump_reach
     }
 
-    pub fn fill_with_traps(&self, space: &mut [u8]) {
-        match self.trap {
-            &[byte] => space.fill(byte),
-            trap => {
-                space.chunks_mut(trap.len()).for_each(|chunk| chunk.copy_from_slice(&trap[..chunk.len()]))
-            }
-        }
-    }
-
     pub fn fill_with_nops(&self, mut space: &mut [u8]) {
         while let Some(nop) = self.nops.iter().rfind(|nop| nop.len() <= space.len()) {
             space[..nop.len()].copy_from_slice(nop);

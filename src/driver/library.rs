@@ -11,6 +11,7 @@ use super::files::{self, Batch};
 use super::interrupt::Temporary;
 use super::messages::warn;
 use crate::base::SideFile;
+use crate::emit::OutputFile;
 use crate::profile::counts;
 use crate::{Error, Options, Output, capi};
 
@@ -58,8 +59,8 @@ impl Job {
     }
 
     /// The report is returned among the side files, unless it is wanted to explain a rejection.
-    pub fn rewrite(&self, image: &[u8]) -> Result<Output> {
-        let run = |options: &Options| capi::stop_panic(|| crate::rewrite_in_memory(image, options));
+    pub fn rewrite<'a>(&self, image: &'a [u8]) -> Result<Output<OutputFile<'a>>> {
+        let run = |options: &Options| capi::stop_panic(|| crate::rewrite_unwritten(image, options));
         let Some(name) = self.reports.first().and_then(|report| report.file_name()) else {
             return Ok(run(&self.options)?);
         };
@@ -99,7 +100,7 @@ pub fn declined(error: &anyhow::Error) -> Option<&str> {
 }
 
 /// Prints the warnings about the output at `path`, and completes the batch that holds its image.
-pub fn commit(path: &Path, output: &Output, mut batch: Batch) -> Result<()> {
+pub fn commit<Bytes>(path: &Path, output: &Output<Bytes>, mut batch: Batch) -> Result<()> {
     output.warnings.iter().for_each(|warning| warn(&format!("{}: {warning}", path.display())));
     let written: Vec<_> = output.side_files.iter().map(|file| &*file.path).chain([path]).collect();
     let profiles: Vec<_> = output.dependencies.iter().filter(|file| !files::is_compiled(file)).collect();

@@ -8,9 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::files::{self, Batch, extent};
+use super::files::{self, Batch, Contents, extent};
 use super::interrupt::Temporary;
 use super::library::{self, Job, Scope};
+use crate::emit::OutputFile;
 use crate::{Error, Options, Output};
 
 /// Fewer zeros than this after an image are padding, and not data.
@@ -32,7 +33,7 @@ pub struct Arguments {
 pub fn run(Arguments { file: input, output, options }: &Arguments) -> Result<()> {
     let options = with_files(options, input, output);
     check(input, &[], &options)?;
-    save(input, output, &in_memory(input, &files::map(input)?, &options)?)
+    save(input, output, &run_job(input, &files::map(input)?, &Job::new(options, Scope::OneOutput))?)
 }
 
 /// Tells the library where the input and its split DWARF are, and where the output goes.
@@ -55,7 +56,7 @@ pub fn check(input: &Path, more_outputs: &[&Path], options: &Options) -> Result<
 }
 
 /// Writes what was made of `input`, with its side files: all of them, or none.
-pub fn save(input: &Path, output: &Path, rewritten: &Output) -> Result<()> {
+pub fn save(input: &Path, output: &Path, rewritten: &Output<impl Contents>) -> Result<()> {
     if !files::is_same(input, output) {
         let side_files: Vec<_> = rewritten.side_files.iter().map(|file| &file.path).collect();
         files::refuse_overwriting(&side_files, &[input, &package_of(input)])?;
@@ -67,10 +68,10 @@ pub fn save(input: &Path, output: &Path, rewritten: &Output) -> Result<()> {
 
 /// Rewrites `image`, which was read from `input`. Nothing is written yet.
 pub fn in_memory(input: &Path, image: &[u8], options: &Options) -> Result<Output> {
-    run_job(input, image, &Job::new(options.clone(), Scope::OneOutput))
+    run_job(input, image, &Job::new(options.clone(), Scope::OneOutput)).map(Output::in_memory)
 }
 
-pub fn run_job(input: &Path, image: &[u8], job: &Job) -> Result<Output> {
+pub fn run_job<'a>(input: &Path, image: &'a [u8], job: &Job) -> Result<Output<OutputFile<'a>>> {
     // Such data is often found by its offset or covered by a signature, so a copy at the new end would not do.
     let appended = &image[extent::of_image(image).unwrap_or(image.len())..];
     ensure!(

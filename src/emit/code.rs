@@ -1,9 +1,11 @@
 //! Writes moved code and its jump tables, and fills what it left with traps.
 
+use std::ops::Range;
+
 use object::elf;
 use rayon::prelude::*;
 
-use super::elf::Writer;
+use super::elf::{Patches, Writer};
 use crate::elf::{Access, NewSection};
 use crate::layout::{Body, Content, DataAddresses, Layout, Part, TargetTable, vacated};
 use crate::program::Program;
@@ -15,11 +17,14 @@ const TABLE_SECTION: &str = ".rodata.hotlink";
 /// Lists the old code that has no stubs for the verifier, each stretch as two 64-bit addresses.
 const RECLAIMED_SECTION: &str = ".hotlink.reclaimed";
 
+/// Enough work for a thread to take at a time.
+const BODIES_PER_BATCH: usize = 128;
+
 /// Returns the address of the first copied table.
 pub(super) fn write_jump_tables(layout: &Layout, writer: &mut Writer) -> u64 {
     let start = writer.next_address(Access::Read, TargetTable::ALIGNMENT);
     let data = DataAddresses { tables: Some(start), ..DataAddresses::default() };
-    let mut copies = Vec::new();
+    let (mut copies, mut entries) = (Vec::new(), Vec::new());
     for body in &layout.bodies {
         let resolve =
             |target| layout.addresses.resolve(&data, body, target).expect("tables name code or tables");
@@ -28,13 +33,19 @@ pub(super) fn write_jump_tables(layout: &Layout, writer: &mut Writer) -> u64 {
             if table.is_copied {
                 copies.resize((table.address + table.size()) as usize, 0);
             }
-            for (site, target) in (table.address..).step_by(size).zip(&table.targets) {
-                let Some(target) = *target else { continue };
-                let entry = &(resolve(target).wrapping_sub(base) as i64 >> table.shift).to_le_bytes()[..size];
-                match table.is_copied {
-                    true => copies[site as usize..][..size].copy_from_slice(entry),
-                    false => writer.patch(site, entry),
+            let mut site = table.address;
+            for run in table.targets.chunk_by(|a, b| a.is_some() == b.is_some()) {
+                entries.clear();
+                for &target in run.iter().flatten() {
+                    entries.extend(
+                        &(resolve(target).wrapping_sub(base) as i64 >> table.shift).to_le_bytes()[..size],
+                    );
                 }
+                match table.is_copied {
+                    true => copies[site as usize..][..entries.len()].copy_from_slice(&entries),
+                    false => writer.patch(site, &entries),
+                }
+                site += (run.len() * size) as u64;
             }
         }
     }
@@ -51,17 +62,32 @@ pub(super) fn write(
     let vacating = layout.bodies.iter().filter(|body| body.vacates()).filter_map(|body| body.function);
     let unused =
         vacating.flat_map(|id| vacated(program, id)).chain([layout.range.clone(), layout.overflow.clone()]);
-    writer.slices_mut(unused.map(|range| (range.clone(), range.start))).into_par_iter().for_each(
-        |(bytes, start)| {
-            // The room starts wherever the linker's code ends.
-            let skip = (start.next_multiple_of(facts.instruction_alignment) - start) as usize;
-            facts.fill_with_traps(bytes.get_mut(skip..).unwrap_or_default());
-        },
+    // The room starts wherever the linker's code ends.
+    let aligned = |range: Range<u64>| range.start.next_multiple_of(facts.instruction_alignment)..range.end;
+    let encode_batch = |bodies: &[Body]| {
+        let parts = || bodies.iter().flat_map(|body| body.parts().map(move |part| (body, part)));
+        let mut patches = Patches::with_capacity(parts().map(|(_, part)| part.size() as usize).sum());
+        for (body, part) in parts() {
+            encode(program, layout, data, body, part, patches.add(part.address, part.size() as usize))?;
+        }
+        Ok(patches)
+    };
+    let (batches, ()): (Vec<Result<Patches>>, _) = rayon::join(
+        || layout.bodies.par_chunks(BODIES_PER_BATCH).map(encode_batch).collect(),
+        || writer.fill(unused.map(aligned), facts.trap),
     );
-    let parts =
-        layout.bodies.iter().flat_map(|body| body.parts().map(move |part| (part.range(), (body, part))));
-    let fault = |(bytes, (body, part))| encode(program, layout, data, body, part, bytes).err();
-    writer.slices_mut(parts).into_par_iter().find_map_first(fault).map_or(Ok(()), Err)
+    refuse_overlaps(layout)?;
+    batches.into_iter().try_for_each(|patches| patches.map(|patches| writer.apply(patches)))
+}
+
+fn refuse_overlaps(layout: &Layout) -> Result<()> {
+    let parts = layout.bodies.par_iter().flat_map_iter(|body| body.parts().map(Part::range));
+    let mut parts: Vec<_> = parts.filter(|part| !part.is_empty()).collect();
+    parts.par_sort_unstable_by_key(|part| part.start);
+    match parts.windows(2).find(|pair| pair[0].end > pair[1].start) {
+        Some(pair) => Err(Error::Internal(format!("new code overlaps at {:#x}", pair[1].start))),
+        None => Ok(()),
+    }
 }
 
 /// Says which old entries are gone on purpose, or that all old code stays.
@@ -88,7 +114,9 @@ fn encode(
     let mut end = 0;
     for item in &part.items {
         let place = item.offset as usize..(item.offset + item.size) as usize;
-        program.arch.facts().fill_with_nops(&mut bytes[end..place.start]);
+        if end < place.start {
+            program.arch.facts().fill_with_nops(&mut bytes[end..place.start]);
+        }
         end = place.end;
         let encoded;
         let code = match item.content {

@@ -15,7 +15,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-pub use elf::SymbolEdits;
+pub use elf::{OutputFile, SymbolEdits};
 
 use crate::base::stamp::{self, Stamp};
 use crate::elf::{Access, CODE_SECTION, NewSection, OVERFLOW_SECTION, Plan};
@@ -23,7 +23,7 @@ use crate::layout::{DataAddresses, Layout, Target, too_large};
 use crate::program::Program;
 use crate::runtime::Counters;
 use crate::{Options, Result};
-use elf::{NewCode, NewSymbol, Writer};
+use elf::{Blueprint, NewCode, NewSymbol, Writer};
 use unwind::UnwindTables;
 
 /// Unwind tables, and x86-64 code, hold signed 32-bit distances.
@@ -33,7 +33,7 @@ const LARGEST_SPAN: u64 = 1 << 31;
 const ROOM_START: &str = "__hotlink_code";
 
 pub struct Emitted {
-    pub image: Vec<u8>,
+    pub blueprint: Blueprint,
     pub symbols: SymbolEdits,
 }
 
@@ -52,12 +52,10 @@ pub fn emit(
     let new_code = NewCode {
         in_room: if has_room { layout.range.clone() } else { 0..0 },
         has_huge_pages: (1..plan.code_address).contains(&layout.addresses.hot_pages.end),
-        growth: 3 * (size(&layout.range) + size(&layout.overflow)),
     };
-    let (mut writer, (unwind_tables, mut symbols)) = rayon::join(
-        || Writer::new(program.image, plan, &options.host, new_code),
-        || rayon::join(|| UnwindTables::new(program, layout), || symbols::edits(program, layout)),
-    );
+    let mut writer = Writer::new(program.image, plan, &options.host, new_code);
+    let (unwind_tables, mut symbols) =
+        rayon::join(|| UnwindTables::new(program, layout), || symbols::edits(program, layout));
     symbols.added.extend(has_room.then(|| label(ROOM_START.as_bytes(), layout.range.start)));
     // The code names data that follows it, so it is filled in last.
     if !has_room {
@@ -85,7 +83,7 @@ pub fn emit(
     for section in unloaded.into_iter().chain(code::list_reclaimed(program, layout)).chain(bat) {
         writer.set_unloaded(section);
     }
-    Ok(Emitted { image: writer.finish(&symbols), symbols })
+    Ok(Emitted { blueprint: writer.finish(&symbols), symbols })
 }
 
 fn label(name: &[u8], address: u64) -> NewSymbol {

@@ -3,11 +3,14 @@
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-use super::elf::Writer;
-use crate::arch::{Bytes, Operand, Site};
+use super::elf::{Patches, Writer};
+use crate::arch::{Operand, Site};
 use crate::layout::{Fate, FunctionMap, Layout, relocate_all};
-use crate::program::{Fragment, Program, Scan};
+use crate::program::{Fragment, Pointer, Program, Scan};
 use crate::{Error, Result};
+
+/// How many fragments or pointers a thread takes at a time.
+const BATCH: usize = 1024;
 
 struct Patcher<'p> {
     program: &'p Program<'p>,
@@ -16,24 +19,24 @@ struct Patcher<'p> {
 
 pub(super) fn patch(program: &Program, layout: &Layout, writer: &mut Writer) -> Result<()> {
     let patcher = Patcher { program, layout };
-    let staying = program.fragments().par_iter().zip(&program.scans).filter(|(fragment, scan)| {
+    let is_patched = |&(fragment, scan): &(&Fragment, &Scan)| {
         let fate = layout.body(fragment.function).map_or(Fate::Kept, |body| body.fate);
         scan.flaw.is_none()
             && fate == Fate::Kept
             && (program.knows_references() || is_all_code(program, fragment, scan))
-    });
-    let patches: Vec<_> =
-        staying.map(|(_, scan)| patcher.code_patches(scan, writer)).collect::<Result<_>>()?;
-    for (address, bytes) in patches.iter().flatten() {
-        writer.patch(*address, bytes);
-    }
-
-    for pointer in &program.pointers {
-        let target = layout.pointer(program, pointer.target);
-        if target != pointer.target {
-            writer.patch(pointer.site, &target.to_le_bytes()[..pointer.size.into()]);
+    };
+    let in_code = |(fragments, scans): (&[Fragment], &[Scan])| {
+        let mut patches = Patches::default();
+        for (_, scan) in fragments.iter().zip(scans).filter(is_patched) {
+            patcher.patch_transfers(scan, &mut patches)?;
+            patcher.patch_operands(scan, writer, &mut patches)?;
         }
-    }
+        Ok(patches)
+    };
+    let scans = program.fragments().par_chunks(BATCH).zip(program.scans.par_chunks(BATCH));
+    let in_data = program.pointers.par_chunks(BATCH).map(|pointers| Ok(patcher.patch_pointers(pointers)));
+    let batches: Vec<Result<Patches>> = scans.map(in_code).chain(in_data).collect();
+    batches.into_iter().try_for_each(|patches| patches.map(|patches| writer.apply(patches)))?;
     writer.entry_point = layout.pointer(program, writer.entry_point);
 
     let mut maps = HashMap::default();
@@ -62,17 +65,40 @@ fn is_all_code(program: &Program, fragment: &Fragment, scan: &Scan) -> bool {
 }
 
 impl Patcher<'_> {
-    fn code_patches(&self, scan: &Scan, writer: &Writer) -> Result<Vec<(u64, Bytes)>> {
-        let Program { arch, image, .. } = self.program;
-        // A transfer that does not reach the new entry goes on through the old one.
-        let mut patches: Vec<_> = (scan.transfers.iter())
-            .filter_map(|insn| {
-                let target = Some(self.layout.addresses.entry(self.program.entry_at(insn.target)?.id))
-                    .filter(|&new| new != insn.target)?;
-                Some((insn.address, arch.redirect(image.bytes_in(insn.range()), insn.address, target)?))
-            })
-            .collect();
+    fn patch_pointers(&self, pointers: &[Pointer]) -> Patches {
+        let mut patches = Patches::default();
+        for pointer in pointers {
+            let (target, size) = (self.layout.pointer(self.program, pointer.target), pointer.size.into());
+            if target != pointer.target {
+                patches.add(pointer.site, size).copy_from_slice(&target.to_le_bytes()[..size]);
+            }
+        }
+        patches
+    }
 
+    fn patch_transfers(&self, scan: &Scan, patches: &mut Patches) -> Result<()> {
+        let Patcher { program, layout } = self;
+        for insn in &scan.transfers {
+            let target = program.entry_id_at(insn.target).map(|id| layout.addresses.entry(id));
+            let Some(target) = target.filter(|&new| new != insn.target) else { continue };
+            let callee = || layout.body(program.function_at(insn.target)?);
+            match program.arch.redirect(program.image.bytes_in(insn.range()), insn.address, target) {
+                Some(new) => patches.add(insn.address, new.len()).copy_from_slice(&new),
+                // It goes on through the old entry.
+                None if callee().is_none_or(|callee| callee.fate != Fate::Reclaimed) => {}
+                None => {
+                    return Err(Error::Internal(format!(
+                        "the transfer at {:#x} has lost its stub",
+                        insn.address
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn patch_operands(&self, scan: &Scan, writer: &Writer, patches: &mut Patches) -> Result<()> {
+        let Program { arch, image, .. } = self.program;
         let new_target = |operand: &Operand| match self.program.section_references.get(&operand.insn) {
             Some(&section) => writer.follow_section(section, operand.target),
             None => self.layout.entry_pointer(self.program, operand.target),
@@ -89,14 +115,11 @@ impl Patcher<'_> {
                 site,
                 operands.iter().map(|operand| (*operand, None, operand.anchor, new_target(operand))),
             );
-            let new = new.filter(|new| new.len() == old.len());
-            patches.push((
-                address,
-                new.ok_or_else(|| {
-                    Error::Declined(format!("the instruction at {address:#x} cannot follow what it names"))
-                })?,
-            ));
+            let new = new.filter(|new| new.len() == old.len()).ok_or_else(|| {
+                Error::Declined(format!("the instruction at {address:#x} cannot follow what it names"))
+            })?;
+            patches.add(address, new.len()).copy_from_slice(&new);
         }
-        Ok(patches)
+        Ok(())
     }
 }

@@ -73,21 +73,27 @@ fn copy_dynamic_section(program: &Program, writer: &mut Writer, entries: &[(elf:
     writer.update_dynamic_section();
     let old = program.image.dynamic_entries().take_while(|entry| entry.1 != elf::DT_NULL);
     let kept = (old.filter(|(_, tag, _)| entries.iter().all(|entry| entry.0 != *tag)))
-        .map(|(slot, tag, _)| (tag, integer(writer.bytes_mut(slot, 8), false)));
+        .map(|(slot, tag, _)| (tag, integer(&writer.read(slot, 8), false)));
     let all: Vec<u64> =
         kept.chain(entries.iter().copied()).flat_map(|(tag, value)| [tag.0 as u64, value]).collect();
     append(writer, DYNAMIC_COPY_SECTION, &all);
 }
 
 /// The output's words for a table of the input, which may be several sections.
-fn words_in(program: &Program, writer: &mut Writer, table: Range<u64>) -> Result<Vec<u64>> {
-    let read = |address| match program.image.bytes_from(address).len() {
-        8.. => Ok(integer(writer.bytes_mut(address, 8), false)),
-        _ => {
-            Err(Error::Image("malformed ELF file: a table of the loader's lies outside its sections".into()))
+fn words_in(program: &Program, writer: &Writer, table: Range<u64>) -> Result<Vec<u64>> {
+    let (mut words, mut address) = (Vec::new(), table.start);
+    while address < table.end {
+        let in_section = program.image.bytes_from(address).len() / 8;
+        let count = in_section.min((table.end - address).div_ceil(8) as usize);
+        if count == 0 {
+            return Err(Error::Image(
+                "malformed ELF file: a table of the loader's lies outside its sections".into(),
+            ));
         }
-    };
-    table.step_by(8).map(read).collect()
+        words.extend(writer.read(address, 8 * count).chunks(8).map(|word| integer(word, false)));
+        address += 8 * count as u64;
+    }
+    Ok(words)
 }
 
 fn append(writer: &mut Writer, name: &'static str, words: &[u64]) -> u64 {

@@ -41,7 +41,8 @@ impl Program {
         let options = rewrite::with_files(&Options { host: image.host, ..options }, &self.file, &destination);
         let job = Job::new(options, scope);
         job.check(&[&destination], &[&image.path])?;
-        let rewritten = rewrite::run_job(&self.file, &files::map(&image.path)?, &job)?;
+        let input = files::map(&image.path)?;
+        let rewritten = rewrite::run_job(&self.file, &input, &job)?;
         rewrite::save(&self.file, &destination, &rewritten)
     }
 }

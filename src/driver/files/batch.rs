@@ -11,15 +11,41 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, XattrFlags};
 
 use super::inspect::{STANDARD_OUTPUT, folder_of, is_same, is_special, link_target};
 use crate::driver::interrupt::{self, Temporary};
+use crate::emit::OutputFile;
 
 pub const EXECUTABLE: u32 = 0o777;
 pub const DATA: u32 = 0o666;
 const PRIVATE: u32 = 0o600;
 
+pub trait Contents {
+    fn bytes(&self) -> &[u8];
+
+    /// Fills an empty regular file.
+    fn write_to(&self, mut file: &File) -> io::Result<()> {
+        file.write_all(self.bytes())
+    }
+}
+
+impl<T: AsRef<[u8]>> Contents for T {
+    fn bytes(&self) -> &[u8] {
+        self.as_ref()
+    }
+}
+
+impl Contents for OutputFile<'_> {
+    fn bytes(&self) -> &[u8] {
+        self.bytes()
+    }
+
+    fn write_to(&self, file: &File) -> io::Result<()> {
+        self.write_to(file)
+    }
+}
+
 /// Gives `path` the new contents or leaves it as it was, even if the process is killed.
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
     let mut batch = Batch::default();
-    batch.add(path, contents, mode)?;
+    batch.add(path, &contents, mode)?;
     batch.commit()
 }
 
@@ -29,13 +55,13 @@ pub struct Batch(Vec<(Temporary, PathBuf)>);
 
 impl Batch {
     /// As with a linker, a program takes the place of a symbolic link, and data is written through one.
-    pub fn add(&mut self, path: &Path, contents: &[u8], mode: u32) -> Result<()> {
+    pub fn add(&mut self, path: &Path, contents: &impl Contents, mode: u32) -> Result<()> {
         let target = if mode == DATA { link_target(path) } else { path.into() };
         self.stage(path, target, mode, contents, |_| Ok(()))
     }
 
     /// Adds a new version of the program `original`, which nobody may use who could not use that.
-    pub fn add_version_of(&mut self, original: &Path, path: &Path, contents: &[u8]) -> Result<()> {
+    pub fn add_version_of(&mut self, original: &Path, path: &Path, contents: &impl Contents) -> Result<()> {
         let old = File::open(original).with_context(|| format!("cannot read {}", original.display()))?;
         if !is_same(original, path) {
             let readers = old.metadata()?.mode() & 0o444;
@@ -61,7 +87,7 @@ impl Batch {
     pub fn add_with_folder(&mut self, path: &Path, contents: &[u8]) -> Result<()> {
         let folder = folder_of(path);
         if folder.exists() {
-            return self.add(path, contents, DATA);
+            return self.add(path, &contents, DATA);
         }
         let nearest = folder.ancestors().find(|made| made.exists()).unwrap_or(Path::new("."));
         let staged = write_in(nearest, DATA, |mut file| file.write_all(contents));
@@ -74,18 +100,16 @@ impl Batch {
         path: &Path,
         target: PathBuf,
         mode: u32,
-        contents: &[u8],
+        contents: &impl Contents,
         finish: impl Fn(&File) -> io::Result<()>,
     ) -> Result<()> {
         if path == STANDARD_OUTPUT {
-            io::stdout().write_all(contents)
+            io::stdout().write_all(contents.bytes())
         } else if is_special(path) {
-            fs::write(path, contents)
+            fs::write(path, contents.bytes())
         } else {
-            write_in(folder_of(&target), mode, |mut file| {
-                file.write_all(contents).and_then(|()| finish(file))
-            })
-            .map(|staged| self.0.push((staged, target)))
+            write_in(folder_of(&target), mode, |file| contents.write_to(file).and_then(|()| finish(file)))
+                .map(|staged| self.0.push((staged, target)))
         }
         .with_context(|| cannot_write(path))
     }

@@ -22,11 +22,12 @@ fn of_segments(bytes: &[u8]) -> Option<usize> {
 }
 
 /// `-z nosectionheader`: cuts off all that the loader does not read.
-pub fn drop_section_headers(image: &mut Vec<u8>) {
-    image.truncate(of_segments(image).unwrap_or(image.len()));
-    if let Ok((header, _)) = object::from_bytes_mut::<FileHeader64<LE>>(image) {
+pub fn without_section_headers(image: &[u8]) -> Vec<u8> {
+    let mut image = image[..of_segments(image).unwrap_or(image.len())].to_vec();
+    if let Ok((header, _)) = object::from_bytes_mut::<FileHeader64<LE>>(&mut image) {
         (header.e_shoff, header.e_shentsize, header.e_shnum, header.e_shstrndx) = Default::default();
     }
+    image
 }
 
 fn last_end(bytes: &[u8], ranges: impl Iterator<Item = (u64, u64)>) -> usize {

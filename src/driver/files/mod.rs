@@ -4,7 +4,7 @@ mod batch;
 pub mod extent;
 mod inspect;
 
-pub use batch::{Batch, DATA, EXECUTABLE, replace};
+pub use batch::{Batch, Contents, DATA, EXECUTABLE, replace};
 pub use inspect::{
     STANDARD_OUTPUT, folder_of, is_compiled, is_same, is_special, map, map_file, refuse_overwriting,
 };

@@ -17,6 +17,7 @@ use super::{dependency_file, import_library, map};
 use crate::Output;
 use crate::driver::files;
 use crate::elf;
+use crate::emit::OutputFile;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
@@ -70,7 +71,7 @@ impl<'a> Listings<'a> {
     }
 
     /// The contents of each destination, once `image` has become `output`.
-    pub fn amend(&self, image: &Image, output: &Output) -> Result<Vec<(&'a Path, Vec<u8>)>> {
+    pub fn amend(&self, image: &Image, output: &Output<OutputFile>) -> Result<Vec<(&'a Path, Vec<u8>)>> {
         let amend = |listing: &Listing<'a>| {
             let draft = fs::read(&listing.draft)
                 .with_context(|| format!("the linker wrote nothing for {}", listing.option))?;
@@ -80,7 +81,7 @@ impl<'a> Listings<'a> {
                 Kind::Map => {
                     let draft =
                         rename(&self.with_real_name(&draft, &image.name), scratch, Path::new(map::OURS));
-                    let after = elf::Image::parse(&output.image)?;
+                    let after = elf::Image::parse(output.image.bytes())?;
                     map::amend(&draft, &before()?, &after, &output.symbols, self.line.keeps_names_mangled)
                 }
                 Kind::Dependencies => {

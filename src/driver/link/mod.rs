@@ -140,14 +140,18 @@ impl Link {
 
         job.options.data_order = preparation.data_order;
         job.options.has_packed_relocations = !preparation.packing.is_empty();
-        let mut output = job.rewrite(image.bytes())?;
+        let output = job.rewrite(image.bytes())?;
         let listings = listings.amend(&image, &output)?;
-        drop(image);
-        if line.omits_section_headers {
-            extent::drop_section_headers(&mut output.image);
-        }
         let mut batch = Batch::default();
-        batch.add(&line.output, &output.image, files::EXECUTABLE)?;
+        if line.omits_section_headers {
+            batch.add(
+                &line.output,
+                &extent::without_section_headers(output.image.bytes()),
+                files::EXECUTABLE,
+            )?;
+        } else {
+            batch.add(&line.output, &output.image, files::EXECUTABLE)?;
+        }
         listings.iter().try_for_each(|(path, contents)| batch.add(path, contents, files::DATA))?;
         library::commit(&line.output, &output, batch)
     }

@@ -117,8 +117,7 @@ impl<'a> Writer<'a> {
 
     fn place(&mut self, mut placed: Placed<'a>, address: u64) {
         placed.header.address = address;
-        placed.header.offset = self.extend_segment(address, placed.header.size);
-        self.file.write(placed.header.offset, &std::mem::take(&mut placed.bytes));
+        placed.write_at(self.extend_segment(address, placed.header.size), &mut self.file);
         self.appended.push(placed);
     }
 

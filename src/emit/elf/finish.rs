@@ -6,13 +6,14 @@ use object::pod::bytes_of_slice;
 
 use super::new_id;
 use super::numbering::Numbering;
+use super::output::Blueprint;
 use super::symtab::{self, SymbolEdits, Symtab};
 use super::writer::{Placed, Writer};
 use crate::BuildId;
 use crate::elf::{Section, build_id};
 
 impl Writer<'_> {
-    pub fn finish(mut self, edits: &SymbolEdits) -> Vec<u8> {
+    pub fn finish(mut self, edits: &SymbolEdits) -> Blueprint {
         let digest = self.blank_build_id();
         let symtab_index = self.symtab_index(edits);
         let numbering = Numbering::new(&self);
@@ -33,13 +34,9 @@ impl Writer<'_> {
         self.write_headers(&numbers);
 
         let note = self.sections().find(|placed| *placed.name == *build_id::SECTION.as_bytes());
-        let id_offset = note.map(|note| note.header.offset as usize + build_id::HEADER_SIZE);
-        let mut file = self.file.into_bytes();
-        if let Some((offset, len)) = id_offset.zip(digest) {
-            let id = new_id::digest(&file, len);
-            file[offset..][..len].copy_from_slice(&id);
-        }
-        file
+        let id_offset = note.map(|note| note.header.offset + build_id::HEADER_SIZE as u64);
+        let build_id = id_offset.zip(digest).map(|(offset, len)| offset..offset + len as u64);
+        Blueprint { patchwork: self.file, build_id }
     }
 
     /// The section of the symbol table, if the output has one. A stripped input gains it, to name the new code.
@@ -95,7 +92,7 @@ impl Writer<'_> {
             Some(BuildId::Digest(len)) => (vec![0; *len], Some(*len)),
             Some(BuildId::Fixed(id)) => (id.clone(), None),
             Some(BuildId::None) => {
-                self.bytes_mut(section.address, section.bytes.len()).fill(0);
+                self.file.clear(self.offset_of(section.address), section.bytes.len() as u64);
                 self.kept.retain(|placed| !is_note(placed));
                 self.appended.retain(|placed| !is_note(placed));
                 return None;
@@ -112,8 +109,8 @@ impl Writer<'_> {
         let slid = &self.plan.table.slid;
         if let (Some(&first), Some(&note)) = (slid.first(), slid.last()) {
             let range = self.image.sections[first].address..self.image.sections[note].range().end;
-            let bytes = self.bytes_mut(range.start, (range.end - range.start) as usize);
-            bytes.copy_within(..bytes.len() - BuildId::HEADER_ROOM, BuildId::HEADER_ROOM);
+            let bytes = self.read(range.start, (range.end - range.start) as usize - BuildId::HEADER_ROOM);
+            self.file.write(self.offset_of(range.start) + BuildId::HEADER_ROOM as u64, &bytes);
         }
     }
 
@@ -126,12 +123,12 @@ impl Writer<'_> {
         if let Some(placed) = self.unloaded_mut(self.image.header.e_shstrndx.get(LE).0.into()) {
             placed.bytes = names.into();
         }
-        for Placed { header, bytes, .. } in &mut self.unloaded {
-            header.offset = self.file.end().next_multiple_of(header.alignment.clamp(1, 4096));
-            if header.kind != elf::SHT_NOBITS {
-                header.size = bytes.len() as u64;
+        for placed in &mut self.unloaded {
+            if placed.header.kind != elf::SHT_NOBITS {
+                placed.header.size = placed.bytes.len() as u64;
             }
-            self.file.write(header.offset, &std::mem::take(bytes));
+            let offset = self.file.end().next_multiple_of(placed.header.alignment.clamp(1, 4096));
+            placed.write_at(offset, &mut self.file);
         }
     }
 }

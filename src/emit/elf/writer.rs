@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use object::elf;
 
-use super::buffer::Buffer;
+use super::patchwork::{Patchwork, Source};
 use crate::elf::{Access, CODE_SECTION, Image, Loads, NewSection, Plan, ROOM_MARK_SIZE, Section, Segment};
 use crate::{BuildId, HostOptions};
 
@@ -17,7 +17,7 @@ pub(super) struct Placed<'a> {
     /// Its header, with the input's section indices. `index` is 0 for a new section.
     pub header: Section<'a>,
     pub name: Cow<'a, [u8]>,
-    /// The contents of a section that is not loaded.
+    /// Its contents, until they are written. Borrowed ones are the input's, at the offset in the header.
     pub bytes: Cow<'a, [u8]>,
 }
 
@@ -27,8 +27,14 @@ pub struct NewCode {
     pub in_room: Range<u64>,
     /// Whether the room's segment must be fit for huge pages.
     pub has_huge_pages: bool,
-    /// An ample guess at how much is appended.
-    pub growth: u64,
+}
+
+/// Writes that one thread has collected.
+#[derive(Default)]
+pub struct Patches {
+    /// The address of each, and where it ends in `bytes`.
+    places: Vec<(u64, usize)>,
+    bytes: Vec<u8>,
 }
 
 pub struct Writer<'a> {
@@ -36,7 +42,7 @@ pub struct Writer<'a> {
     pub plan: &'a Plan,
     pub(super) host: &'a HostOptions,
     pub(super) loads: Loads,
-    pub(super) file: Buffer,
+    pub(super) file: Patchwork,
     /// The sections of the input's segments.
     pub(super) kept: Vec<Placed<'a>>,
     /// The sections of the new segments.
@@ -59,6 +65,30 @@ impl<'a> Placed<'a> {
     pub fn new(name: &'static str, header: Section<'a>, bytes: Vec<u8>) -> Self {
         Placed { header, name: name.as_bytes().into(), bytes: bytes.into() }
     }
+
+    pub fn write_at(&mut self, offset: u64, file: &mut Patchwork) {
+        let old_offset = std::mem::replace(&mut self.header.offset, offset);
+        match std::mem::take(&mut self.bytes) {
+            Cow::Borrowed(bytes) => {
+                file.copy(offset, Source::Input, old_offset..old_offset + bytes.len() as u64)
+            }
+            Cow::Owned(bytes) => file.write_owned(offset, bytes),
+        }
+    }
+}
+
+impl Patches {
+    pub fn with_capacity(bytes: usize) -> Patches {
+        Patches { places: Vec::new(), bytes: Vec::with_capacity(bytes) }
+    }
+
+    /// The bytes to fill in for `address`.
+    pub fn add(&mut self, address: u64, len: usize) -> &mut [u8] {
+        let start = self.bytes.len();
+        self.bytes.resize(start + len, 0);
+        self.places.push((address, start + len));
+        &mut self.bytes[start..]
+    }
 }
 
 impl<'a> Writer<'a> {
@@ -69,7 +99,7 @@ impl<'a> Writer<'a> {
             image,
             plan,
             host,
-            file: Buffer::new(loads.file_end() + image.bytes.len() as u64 + code.growth),
+            file: Patchwork::default(),
             loads,
             kept: Vec::new(),
             appended: Vec::new(),
@@ -89,14 +119,12 @@ impl<'a> Writer<'a> {
     fn copy_segments(&mut self) {
         self.file.extend_to(self.loads.file_end());
         for part in &self.loads.parts {
-            let source = &self.image.bytes[part.source.start as usize..part.source.end as usize];
-            self.file.write(part.segment.offset, source);
+            self.file.copy(part.segment.offset, Source::Input, part.source.clone());
             // A removed section that was too small to cut out must not look valid.
             let mapped = part.segment.memory_range();
             for section in self.image.loaded_sections().filter(|section| self.plan.removes(section.index)) {
                 if mapped.start <= section.address && section.range().end <= mapped.end {
-                    let offset = self.loads.offset_of(section.address);
-                    self.file.get_mut(offset..offset + section.size).fill(0);
+                    self.file.clear(self.loads.offset_of(section.address), section.size);
                 }
             }
         }
@@ -159,7 +187,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Where the output has the byte at an address of the input, of the room or of a new segment.
-    fn offset_of(&self, address: u64) -> u64 {
+    pub(super) fn offset_of(&self, address: u64) -> u64 {
         let mut evicted = self.plan.table.evicted.iter().map(|&index| &self.image.sections[index]);
         let address = match evicted.find(|section| section.range().contains(&address)) {
             Some(section) => self.follow_section(section.index, address),
@@ -171,30 +199,31 @@ impl<'a> Writer<'a> {
         }
     }
 
-    pub fn bytes_mut(&mut self, address: u64, len: usize) -> &mut [u8] {
-        let offset = self.offset_of(address);
-        self.file.get_mut(offset..offset + len as u64)
-    }
-
-    /// The bytes of many ranges at once, each with the value that came with it. They must not overlap.
-    pub fn slices_mut<T>(&mut self, ranges: impl Iterator<Item = (Range<u64>, T)>) -> Vec<(&mut [u8], T)> {
-        let ranges = ranges.filter(|(range, _)| !range.is_empty());
-        let mut places: Vec<_> = ranges
-            .map(|(range, value)| (self.offset_of(range.start), range.end - range.start, value))
-            .collect();
-        places.sort_unstable_by_key(|place| place.0);
-        let (mut rest, mut end) = (self.file.get_mut(0..self.file.end()), 0);
-        let cut = |(offset, size, value): (u64, u64, T)| {
-            let gap = offset.checked_sub(end).expect("new code does not overlap");
-            let (slice, after) = std::mem::take(&mut rest)[gap as usize..].split_at_mut(size as usize);
-            (rest, end) = (after, offset + size);
-            (slice, value)
-        };
-        places.into_iter().map(cut).collect()
+    /// With the patches so far.
+    pub fn read(&self, address: u64, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.file.read(self.image.bytes, self.offset_of(address), &mut bytes);
+        bytes
     }
 
     pub fn patch(&mut self, address: u64, bytes: &[u8]) {
-        self.bytes_mut(address, bytes.len()).copy_from_slice(bytes);
+        self.file.write(self.offset_of(address), bytes);
+    }
+
+    pub fn apply(&mut self, patches: Patches) {
+        let (source, mut start) = (self.file.keep(patches.bytes), 0);
+        for (address, end) in patches.places {
+            self.file.copy(self.offset_of(address), source, start..end as u64);
+            start = end as u64;
+        }
+    }
+
+    /// Repeats a pattern from the start of each range on.
+    pub fn fill(&mut self, ranges: impl Iterator<Item = Range<u64>>, pattern: &'static [u8]) {
+        let source = self.file.repeat(pattern);
+        for range in ranges.filter(|range| !range.is_empty()) {
+            self.file.copy(self.offset_of(range.start), source, 0..range.end - range.start);
+        }
     }
 
     pub(super) fn unloaded_mut(&mut self, section: usize) -> Option<&mut Placed<'a>> {
