@@ -13,6 +13,12 @@
 
 LLD_HAS_DRIVER(elf)
 
+// What lld's own `main` calls. No header declares it.
+namespace lld {
+int unsafeLldMain(llvm::ArrayRef<const char *>, llvm::raw_ostream &, llvm::raw_ostream &, llvm::ArrayRef<DriverDef>,
+                  bool exitEarly);
+}
+
 using llvm::FileOutputBuffer;
 using llvm::StringRef;
 using llvm::sys::fs::mapped_file_region;
@@ -63,7 +69,11 @@ void unlinkAsync(StringRef path) {
 
 int hotlink_lld_link(int argc, const char *const *argv, int image_fd) {
   imageFd = image_fd;
-  lld::Result result = lld::lldMain({argv, argv + argc}, llvm::outs(), llvm::errs(), {{lld::Gnu, &lld::elf::link}});
+  const lld::DriverDef driver{lld::Gnu, &lld::elf::link};
+  // With no rewrite to follow, the process ends there, and need not free anything.
+  if (imageFd == -1)
+    return lld::unsafeLldMain({argv, argv + argc}, llvm::outs(), llvm::errs(), driver, /*exitEarly=*/true);
+  lld::Result result = lld::lldMain({argv, argv + argc}, llvm::outs(), llvm::errs(), driver);
   llvm::outs().flush();
   malloc_trim(0);
   return result.retCode;

@@ -29,6 +29,38 @@ fn the_bytes_depend_on_neither_threads_nor_the_output_name() -> Result<()> {
 }
 
 #[test]
+fn a_large_link_goes_through_a_temporary_file_and_nothing_shows_it() -> Result<()> {
+    with_each_host("large", |project, host| {
+        let link = |temporary: &str| {
+            std::fs::create_dir(project.path(temporary))?;
+            let mut command = project.link(host);
+            command.env("TMPDIR", project.path(temporary)).arg("-Wl,--hotlink-profile=app.fdata");
+            command.args(["-Wl,--dependency-file=app.d", "-Wl,-Map=app.map"]).succeed()?;
+            assert_eq!(project.path(temporary).read_dir()?.count(), 0);
+            assert!(!text(&project.read("app.map")?).contains(temporary));
+            anyhow::Ok([project.read("app")?, project.read("app.d")?])
+        };
+        let small = link("for-small")?;
+        std::fs::File::options().write(true).open(project.path("app.o"))?.set_len(64 << 20)?;
+        assert!(link("for-large")? == small);
+        project.expect_rewritten("app")
+    })
+}
+
+#[test]
+fn the_verified_bytes_are_those_that_are_written_otherwise() -> Result<()> {
+    with_each_host("verified-bytes", |project, host| {
+        project.link(host).args(["-static", "-Wl,--hotlink-instrument=counts"]).succeed()?;
+        project
+            .link(host)
+            .args(["-static", "-Wl,--hotlink-instrument=counts", "-Wl,--hotlink-verify", "-o", "other"])
+            .succeed()?;
+        assert!(project.read("app")? == project.read("other")?);
+        Ok(())
+    })
+}
+
+#[test]
 fn options_that_strip() -> Result<()> {
     with_each_host("strip", |project, host| {
         project.cc().args(["-O2", "-g", "-c", "app.c"]).finish()?;

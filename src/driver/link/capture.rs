@@ -3,6 +3,9 @@
 //! lld and mold write to a temporary file beside any output but `-`, so that name is the only way to keep the
 //! image in memory. GNU ld seeks in its output, and gets a temporary file. But a host can use its output's name
 //! for a symbol version or for further files. It then writes under the real name, and the old file steps aside.
+//!
+//! A large link is better off with a temporary file too. A host that writes to its standard output holds the image
+//! twice, and the built-in lld keeps a fifth of its memory after it has returned.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -10,7 +13,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use rustix::fs::MemfdFlags;
+use rustix::fs::{Access, MemfdFlags, StatVfs, access, statvfs};
 
 use super::host::{Host, Messages, memory_file};
 use super::image::Image;
@@ -49,8 +52,9 @@ pub fn image(
     messages: Messages,
 ) -> Result<Option<Image>> {
     let output = &*line.output;
+    let prefers_file = is_large_and_has_space(line);
     // The built-in lld can neither be silenced nor run twice, so a second link goes to a child.
-    if let Some(lld) = host.built_in.filter(|_| messages == Messages::Shown) {
+    if let Some(lld) = host.built_in.filter(|_| messages == Messages::Shown && !prefers_file) {
         let memory = memory_file(MemfdFlags::CLOEXEC)?;
         return match (lld.link)(&with_output(arguments, output), Some(&memory)) {
             0 => Image::whole(&memory, output.into()),
@@ -59,6 +63,7 @@ pub fn image(
     }
     let image = match host.flavor {
         _ if line.uses_output_name => return under_real_name(host, arguments, output, messages),
+        _ if prefers_file => in_temporary_file(host, arguments, output, messages)?,
         Flavor::Gnu => in_temporary_file(host, arguments, output, messages)?,
         // mold closes its standard output after the image.
         Flavor::Mold if line.prints_afterwards => in_temporary_file(host, arguments, output, messages)?,
@@ -69,6 +74,18 @@ pub fn image(
         return under_real_name(host, arguments, output, Messages::OnlyOnFailure);
     }
     Ok(image)
+}
+
+fn is_large_and_has_space(line: &LinkLine) -> bool {
+    const LARGE: u64 = 64 << 20;
+    let size: u64 = line.inputs.iter().filter_map(|path| path.metadata().ok()).map(|file| file.len()).sum();
+    // Libraries that are named by `-l` are not counted, and other links may share the folder.
+    let has_space = |folder: StatVfs| folder.f_bavail.saturating_mul(folder.f_frsize) / 8 >= size;
+    let folder = std::env::temp_dir();
+    size >= LARGE
+        && !line.uses_output_name
+        && access(&folder, Access::WRITE_OK).is_ok()
+        && statvfs(&folder).is_ok_and(has_space)
 }
 
 /// Traces and version lines share that stream with the image.
