@@ -177,9 +177,9 @@ def temporary_folder() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="bench-", dir=PROJECT / "target")
 
 
-def stripped(binary: Path) -> Path:
+def stripped(binary: Path, arch: str = "x86_64") -> Path:
     output = binary.with_name(f"{binary.name}.stripped")
-    output_of(["strip", binary, "-o", output])
+    output_of([f"{arch}-linux-gnu-strip", binary, "-o", output])
     return output
 
 

@@ -28,6 +28,7 @@ class Failed(Exception):
 class Cost:
     seconds: float
     peak_bytes: int
+    cpu_seconds: float
 
 
 def output_of(command: Command) -> str:
@@ -53,7 +54,7 @@ def cost_of(command: Command, *, whole_tree: bool = False, output: Path = Path(o
         if child.returncode:
             messages.seek(0)
             raise Failed(command, child.returncode, messages.read())
-    return Cost(seconds, max(peak, ended[2].ru_maxrss * 1024))
+    return Cost(seconds, max(peak, ended[2].ru_maxrss * 1024), ended[2].ru_utime + ended[2].ru_stime)
 
 
 def resident_bytes(root: int) -> int:

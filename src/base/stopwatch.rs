@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
 #[derive(Default)]
@@ -13,13 +14,24 @@ pub struct Stopwatch {
 pub struct Stage {
     name: &'static str,
     seconds: f64,
+    /// Of all threads of the process.
+    cpu_seconds: f64,
+}
+
+fn cpu_seconds() -> f64 {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
 }
 
 impl Stopwatch {
     pub fn stage<T>(&mut self, name: &'static str, run: impl FnOnce() -> T) -> T {
-        let start = Instant::now();
+        let (start, cpu_start) = (Instant::now(), cpu_seconds());
         let result = run();
-        self.stages.push(Stage { name, seconds: start.elapsed().as_secs_f64() });
+        self.stages.push(Stage {
+            name,
+            seconds: start.elapsed().as_secs_f64(),
+            cpu_seconds: cpu_seconds() - cpu_start,
+        });
         result
     }
 }
