@@ -14,8 +14,8 @@ from pathlib import Path
 from .common import Bench, Failed, Program, table
 from .measure import TIME_LIMIT, output_of
 
-ROUNDS = 40
-# Student's t for a 95% interval from that many rounds.
+LEAST_ROUNDS = 40
+# Student's t for a 95% interval from that many rounds. With more, it errs on the safe side.
 T_QUANTILE = 2.02
 THREE_LINES = "int square(int x) {\n  return x * x;\n}\n"
 # clang has the options of its training.
@@ -65,7 +65,8 @@ def short_rows(program: Program) -> Iterator[list[str]]:
     program.link("hotlink", f"profile={program.trained_folder()}")
     builds = [program.plain(), program.path("bolt"), program.path("hotlink")]
     rounds: dict[Path, list[Round]] = {build: [] for build in builds}
-    for _ in range(ROUNDS):
+    deadline = time.monotonic() + program.bench.budget
+    while len(rounds[builds[0]]) < LEAST_ROUNDS or time.monotonic() < deadline:
         for build in random.sample(builds, len(builds)):
             rounds[build].append(one_round(program, build))
     if len({start.printed for own in rounds.values() for starts in own for start in starts.values()}) > 1:
@@ -111,7 +112,8 @@ def ratio(ours: list[float], theirs: list[float]) -> str:
     """The geometric mean of the rounds' ratios, with its 95% margin."""
     logarithms = [math.log(one / other) for one, other in zip(ours, theirs)]
     mean = math.exp(statistics.mean(logarithms))
-    return f"{mean:.3f} ± {mean * math.sinh(T_QUANTILE * statistics.stdev(logarithms) / math.sqrt(ROUNDS)):.3f}"
+    margin = T_QUANTILE * statistics.stdev(logarithms) / math.sqrt(len(logarithms))
+    return f"{mean:.3f} ± {mean * math.sinh(margin):.3f}"
 
 
 def long_row(program: Program) -> list[str]:
