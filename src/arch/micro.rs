@@ -40,6 +40,10 @@ pub enum Micro {
         scratch: Registers,
         distance: u32,
     },
+    /// Only looks at that word, for a branch on [`Assemble::unranked`].
+    TestRank {
+        distance: u32,
+    },
     /// Adds one to the word that `at` points to. It may change `at` and two more registers.
     Increment {
         at: Register,
@@ -191,6 +195,11 @@ pub trait Assemble {
     fn names_syscall(&self, insn: &[u8], call: Syscall) -> bool;
 
     fn counter_form(&self, dead: Registers, is_atomic: bool) -> CounterForm;
+
+    /// The condition under which [`Micro::TestRank`] found 0. `None` if it would take more than is `dead`.
+    fn unranked(&self, _dead: Registers) -> Option<Condition> {
+        None
+    }
 
     fn rank_form(&self, dead: Registers) -> CounterForm {
         self.counter_form(dead, false)

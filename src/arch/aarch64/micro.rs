@@ -105,6 +105,7 @@ impl Assemble for AArch64 {
                     ),
                 });
             }
+            Micro::TestRank { .. } => return None,
             Micro::Rank { scratch, distance } => {
                 let mut scratch = scratch.iter();
                 return rank(scratch.next()?, scratch.next()?, site, target, target + u64::from(distance));

@@ -92,6 +92,7 @@ impl Assemble for RiscV {
                 }
                 return count(at, value, site, target);
             }
+            Micro::TestRank { .. } => return None,
             Micro::Rank { scratch, distance } => {
                 let mut scratch = scratch.iter();
                 return rank(scratch.next()?, scratch.next()?, site, target, target + u64::from(distance));

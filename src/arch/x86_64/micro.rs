@@ -56,6 +56,11 @@ fn then_relative(code: Bytes, opcode: u8, reg: Register, address: u64, target: u
     relative(&concat(code, head(&[opcode], 0, reg, Register(5))), 4, Site::at(address), target)
 }
 
+/// `cmp $0`, whose displacement counts from after the immediate.
+fn test_word(address: u64, target: u64) -> Option<Bytes> {
+    Some(concat(then_relative(Bytes::new(), 0x83, Register(7), address, target - 1)?, bytes(&[0])))
+}
+
 fn rank(value: Register, address: u64, clock: u64, rank: u64) -> Option<Bytes> {
     let then = |code, opcode, reg, target| then_relative(code, opcode, reg, address, target);
     let code = if value == TESTED_WITHOUT_FLAGS {
@@ -64,8 +69,8 @@ fn rank(value: Register, address: u64, clock: u64, rank: u64) -> Option<Bytes> {
         let code = concat(then(code, LOAD, value, clock)?, memory(&[LEA], value, value, 1));
         then(code, STORE, value, clock)?
     } else {
-        // `cmp $0`, whose displacement counts from after the immediate, and `jne` to the end.
-        let code = concat(then(Bytes::new(), 0x83, Register(7), rank - 1)?, bytes(&[0, 0x75, 21]));
+        // `jne` to the end.
+        let code = concat(test_word(address, rank)?, bytes(&[0x75, 21]));
         then(then(code, 0xff, Register(0), clock)?, LOAD, value, clock)?
     };
     then(code, STORE, value, rank)
@@ -139,6 +144,7 @@ impl Assemble for X86_64 {
                     then_relative(code, STORE, value, address, target)?
                 }
             },
+            Micro::TestRank { distance } => test_word(address, target + u64::from(distance))?,
             Micro::Rank { scratch, distance } => {
                 rank(scratch.first()?, address, target, target + u64::from(distance))?
             }
@@ -180,6 +186,10 @@ impl Assemble for X86_64 {
     fn counter_form(&self, dead: Registers, is_atomic: bool) -> CounterForm {
         let count = usize::from(!dead.contains(Register(OTHER_FLAGS as u8)));
         CounterForm::choose(count, if is_atomic { MACHINE.flags_keeper } else { FACTS.general_scratch }, dead)
+    }
+
+    fn unranked(&self, dead: Registers) -> Option<Condition> {
+        dead.contains(Register(OTHER_FLAGS as u8)).then_some(Condition(0x74))
     }
 
     fn rank_form(&self, dead: Registers) -> CounterForm {

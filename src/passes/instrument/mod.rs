@@ -3,6 +3,7 @@
 mod dead;
 mod detours;
 mod flow;
+mod guard;
 mod ledger;
 mod lists;
 mod model;
@@ -32,7 +33,7 @@ pub fn instrument(
     let model = Model::new(graph);
     let dead = Dead::new(program, runtime, graph, passage::of_each(program, runtime, &graph.code.insns));
     let mut probes = Probes::new(program, runtime, graph, &model, dead);
-    probes.rank_first_entry();
+    let rank = probes.rank_first_entry();
     probes.follow_forks();
     probes.watch_for_filters();
     let solution =
@@ -42,7 +43,11 @@ pub fn instrument(
 
     let Probes { insertions, detours, .. } = probes;
     insert(graph, insertions);
-    Ok((ledger, detours::add(program, graph, detours)))
+    let mut order = detours::add(program, graph, detours);
+    if let Some(rank) = rank {
+        guard::add(program, graph, &mut order, rank);
+    }
+    Ok((ledger, order))
 }
 
 fn insert(graph: &mut Graph, mut insertions: Vec<Insertion>) {

@@ -1,5 +1,6 @@
 //! Chooses where each piece of new code goes: counters, traces, ranks, and the code for forks.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
@@ -7,6 +8,7 @@ use smallvec::{SmallVec, smallvec};
 use super::dead::Dead;
 use super::detours::Detour;
 use super::flow::Chain;
+use super::guard::Guarded;
 use super::model::{Meaning, Model, Stretch};
 use crate::arch::micro::{CounterForm, Micro};
 use crate::arch::{Flow, Insn, Registers};
@@ -24,6 +26,8 @@ pub struct Probes<'g> {
     graph: &'g Graph,
     model: &'g Model,
     dead: Dead,
+    /// The cost of a counter that finds everything dead.
+    least_cost: (usize, usize),
     /// Those for one position are in order.
     pub insertions: Vec<Insertion>,
     pub detours: Vec<Detour>,
@@ -41,8 +45,9 @@ impl<'g> Probes<'g> {
         model: &'g Model,
         dead: Dead,
     ) -> Self {
+        let least_cost = cost(program.arch.counter_form(Registers::ALL, runtime.is_atomic));
         let insertions = Vec::with_capacity(model.stretches.len());
-        Probes { program, runtime, graph, model, dead, insertions, detours: Vec::new() }
+        Probes { program, runtime, graph, model, dead, least_cost, insertions, detours: Vec::new() }
     }
 
     fn insert(&mut self, id: BlockId, position: usize, code: impl IntoIterator<Item = Inserted>) {
@@ -114,26 +119,21 @@ impl<'g> Probes<'g> {
 
     /// Adds one to a word at the cheapest position in some stretches, if they have any.
     fn count_in(&mut self, nodes: &[u32], word: RuntimeSymbol) -> bool {
-        let form_for = |dead| self.program.arch.counter_form(dead, self.runtime.is_atomic);
-        let Some((id, position, form)) = self.cheapest_position(nodes, form_for) else { return false };
+        let Some((id, position, form)) = self.cheapest_position(nodes) else { return false };
         self.insert(id, position, self.count(form, self.origin(id, position), word));
         true
     }
 
-    fn cheapest_position(
-        &self,
-        nodes: &[u32],
-        form_for: impl Fn(Registers) -> CounterForm,
-    ) -> Option<(BlockId, usize, CounterForm)> {
-        let least_cost = cost(form_for(Registers::ALL));
+    fn cheapest_position(&self, nodes: &[u32]) -> Option<(BlockId, usize, CounterForm)> {
         let mut best: Option<(BlockId, usize, CounterForm)> = None;
         for stretch in nodes.iter().map(|&node| &self.model.stretches[node as usize]) {
             for position in self.positions(stretch) {
-                let form = form_for(self.dead.within(self.graph, stretch.block, position));
+                let dead = self.dead.within(self.graph, stretch.block, position);
+                let form = self.program.arch.counter_form(dead, self.runtime.is_atomic);
                 if best.is_none_or(|(.., best)| cost(form) < cost(best)) {
                     best = Some((stretch.block, position, form));
                 }
-                if cost(form) == least_cost {
+                if cost(form) == self.least_cost {
                     return best;
                 }
             }
@@ -185,16 +185,34 @@ impl<'g> Probes<'g> {
         }
     }
 
-    /// Has the function note how many others were entered before it. That must precede its first call.
-    pub fn rank_first_entry(&mut self) {
-        let graph = self.graph;
-        let node = self.model.node_at(graph, graph[graph.entries[0]].range.start);
-        let place = self.cheapest_position(node.as_slice(), |dead| self.program.arch.rank_form(dead));
-        if let Some(((id, position, form), number)) = place.zip(self.runtime.rank_number(graph.function)) {
-            let rank = Micro::Rank { scratch: form.scratch, distance: number * RANK_SIZE };
-            let rank = NewCode::Micro(rank, Some(RuntimeSymbol::Clock));
-            self.insert(id, position, self.with_spills(form, self.origin(id, position), rank));
+    /// Has the function note how many others were entered before it. That must precede its first call. Returns the
+    /// code if it can lie out of the way.
+    pub fn rank_first_entry(&mut self) -> Option<Guarded> {
+        let (graph, arch) = (self.graph, self.program.arch);
+        let distance = self.runtime.rank_number(graph.function)? * RANK_SIZE;
+        let at_clock = |micro| NewCode::Micro(micro, Some(RuntimeSymbol::Clock));
+        let rank = |form: CounterForm, origin| {
+            self.with_spills(form, origin, at_clock(Micro::Rank { scratch: form.scratch, distance }))
+        };
+        let origin = graph[graph.entries[0]].range.start;
+        let dead = self.dead.at(self.program, self.runtime, Destination::Block(graph.entries[0]));
+        // The program may look for a no-op there, to patch it.
+        let starts_with_nop = self.insn_at(graph.entries[0], 0).is_some_and(|insn| insn.flow == Flow::Nop);
+        if let Some(condition) = arch.unranked(dead).filter(|_| !starts_with_nop) {
+            let test = Inserted { code: at_clock(Micro::TestRank { distance }), origin, depth: 0 };
+            return Some(Guarded { test, condition, code: rank(arch.rank_form(dead), origin).into_vec() });
         }
+        let stretch = &self.model.stretches[self.model.node_at(graph, origin)? as usize];
+        let (id, last) = (stretch.block, stretch.steps.clone().skip(1).next_back());
+        let before_return =
+            last.filter(|&last| self.insn_at(id, last).is_some_and(|insn| insn.flow == Flow::Return));
+        let with_form = |position| (position, arch.rank_form(self.dead.within(graph, id, position)));
+        // As late as is cheap, because a signal handler may know a small function by where it faults.
+        let places = self.positions(stretch).chain(before_return).map(with_form);
+        let (position, form) = places.min_by_key(|&(position, form)| (cost(form), Reverse(position)))?;
+        let code = rank(form, self.origin(id, position));
+        self.insert(id, position, code);
+        None
     }
 
     pub fn follow_forks(&mut self) {

@@ -35,7 +35,7 @@ pub fn at(
     let scratch = if first.writes == stack_pointer && first.len >= 4 {
         reader.framed(forms)
     } else {
-        reader.counter(forms, first)
+        reader.counter(forms, first).or_else(|| reader.guarded(forms, first))
     }?;
     let len = (reader.next - first.address).try_into().ok()?;
     Some(Insn { address: first.address, len, flow: Flow::Probe, scratch, ..Insn::default() })
@@ -132,6 +132,20 @@ impl ProbeReader<'_> {
             let written = insns.iter().fold(0, |all, insn| all | insn.writes | insn.updates);
             counts.then_some(if saves_flags { written & !forms.flags.0 } else { written })
         })
+    }
+
+    /// A test of the counters, and a branch to a probe that jumps straight back.
+    fn guarded(&mut self, forms: &ProbeForms, test: &Insn) -> Option<Registers> {
+        (self.names_counters(test) && self.is(test, "cmp")).then_some(())?;
+        self.next = test.end();
+        let branch = Some(self.read()).filter(|branch| branch.flow == Flow::Branch)?;
+        let first = self.decoder.decode(self.image, branch.target);
+        self.next = first.address;
+        let is_framed = first.writes == self.decoder.stack_pointer();
+        let scratch = if is_framed { self.framed(forms) } else { self.counter(forms, &first) }?;
+        let back = self.read();
+        self.next = branch.end();
+        (back.flow == Flow::Jump && back.target == self.next).then_some(scratch | test.writes | test.updates)
     }
 
     fn framed(&mut self, forms: &ProbeForms) -> Option<Registers> {
