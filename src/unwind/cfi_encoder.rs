@@ -1,9 +1,14 @@
 //! The call frame instructions that lead from one state to the next.
 
+use std::collections::VecDeque;
+
 use gimli::{CfaRule, UnwindExpression};
 
 use super::cfi::{Prelude, Rule, UnwindState};
 use super::pointer::{push_signed, push_unsigned};
+
+/// No epilogue has more steps.
+const MOST_EARLIER_STATES: usize = 32;
 
 /// Writes the program of one FDE.
 pub struct CfiEncoder<'a> {
@@ -13,13 +18,23 @@ pub struct CfiEncoder<'a> {
     data_factor: i64,
     address: u64,
     state: UnwindState,
+    /// The states that can still be remembered, each with the end of its instructions.
+    earlier: VecDeque<(UnwindState, usize)>,
     pub bytes: Vec<u8>,
 }
 
 impl<'a> CfiEncoder<'a> {
     pub(super) fn new(section: &'a [u8], prelude: &Prelude, address: u64) -> Self {
         let Prelude { code_factor, data_factor, ref state, .. } = *prelude;
-        CfiEncoder { section, code_factor, data_factor, address, state: state.clone(), bytes: Vec::new() }
+        CfiEncoder {
+            section,
+            code_factor,
+            data_factor,
+            address,
+            state: state.clone(),
+            earlier: VecDeque::new(),
+            bytes: Vec::new(),
+        }
     }
 
     /// Makes `state` hold from `address` on.
@@ -27,8 +42,32 @@ impl<'a> CfiEncoder<'a> {
         if self.state == *state {
             return;
         }
+        let end_of_old = self.bytes.len();
         self.advance(address);
-        let old = std::mem::replace(&mut self.state, state.clone());
+        let (old, start) = (std::mem::replace(&mut self.state, state.clone()), self.bytes.len());
+        self.change(&old, state);
+
+        // Unwinders differ in whether they restore the size of the arguments.
+        if old.arguments_size != 0 || state.arguments_size != 0 {
+            return self.earlier.clear();
+        }
+        // After an epilogue, the frame is as it was before. Saying so takes two bytes.
+        let is_long = self.bytes.len() - start > 2;
+        match is_long.then(|| self.earlier.iter().rfind(|earlier| earlier.0 == *state)).flatten() {
+            Some(&(_, end)) => {
+                self.bytes.truncate(start);
+                self.bytes.insert(end, gimli::DW_CFA_remember_state.0);
+                self.bytes.push(gimli::DW_CFA_restore_state.0);
+                self.earlier.clear();
+            }
+            None => {
+                self.earlier.drain(..self.earlier.len().saturating_sub(MOST_EARLIER_STATES));
+                self.earlier.push_back((old, end_of_old));
+            }
+        }
+    }
+
+    fn change(&mut self, old: &UnwindState, state: &UnwindState) {
         if old.cfa != state.cfa {
             self.define_cfa(&old.cfa, &state.cfa);
         }
@@ -122,5 +161,31 @@ impl<'a> CfiEncoder<'a> {
             // Only the signing state of the return address is a constant.
             Rule::Constant(_) => self.op(gimli::DW_CFA_AARCH64_negate_ra_state, &[]),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gimli::Register;
+
+    use super::*;
+
+    #[test]
+    fn the_frame_after_an_epilogue_is_restored() {
+        let state = |offset, rules: &[_]| UnwindState {
+            cfa: CfaRule::RegisterAndOffset { register: Register(7), offset },
+            rules: rules.into(),
+            arguments_size: 0,
+        };
+        let (entry, framed) = (state(8, &[]), state(16, &[(Register(3), Rule::Offset(-16))]));
+        let prelude =
+            Prelude { code_factor: 1, data_factor: -8, return_register: Register(16), state: entry.clone() };
+        let mut cfi = CfiEncoder::new(&[], &prelude, 0);
+        for (address, state) in [(1, &framed), (5, &entry), (6, &framed)] {
+            cfi.set(address, state);
+        }
+        let (prologue, epilogue) = ([0x41, 0x0e, 16, 0x83, 2], [0x44, 0x0e, 8, 0xc3]);
+        let (remember, restore) = (gimli::DW_CFA_remember_state.0, gimli::DW_CFA_restore_state.0);
+        assert_eq!(cfi.bytes, [&prologue[..], &[remember], &epilogue, &[0x41, restore]].concat());
     }
 }
