@@ -87,6 +87,27 @@ impl Loads {
         self.parts.iter().map(|part| part.segment.file_range().end).fold(self.headers_end, u64::max)
     }
 
+    /// Bytes leave the file only in whole pages, so padding remains after read-only data whose end was removed. Lengthens
+    /// its segment by `size` bytes of that, if there are so many, and returns their address.
+    pub fn take_padding(&mut self, image: &Image, size: u64, alignment: u64) -> Option<u64> {
+        let place_after = |part: &LoadPart| {
+            let Segment { flags, address, offset, file_size, memory_size, .. } = part.segment;
+            let start = (address + file_size).next_multiple_of(alignment);
+            let later = self.parts.iter().map(|other| &other.segment).filter(|other| other.file_size > 0);
+            let next = later.filter(|other| other.offset > offset).min_by_key(|other| other.offset)?;
+            let is_free = start + size <= image.segments[part.origin].memory_range().end
+                && self.part_at(start + size).is_some_and(|last| last.segment.address == address)
+                && offset + (start + size - address) <= next.offset;
+            (flags == elf::PF_R && file_size == memory_size && is_free).then_some(start)
+        };
+        let (index, start) =
+            self.parts.iter().enumerate().find_map(|(index, part)| Some((index, place_after(part)?)))?;
+        let segment = &mut self.parts[index].segment;
+        segment.file_size = start + size - segment.address;
+        segment.memory_size = segment.file_size;
+        Some(start)
+    }
+
     /// The last part that starts at or below an address.
     fn part_at(&self, address: u64) -> Option<&LoadPart> {
         self.parts

@@ -69,8 +69,7 @@ impl<'p> UnwindTables<'p> {
         let (records, search_table) = section.finish();
         writer.append(Access::Read, ".eh_frame", 8, records);
         if writer.plan.has_search_table {
-            let header = search_table(writer.next_address(Access::Read, 4));
-            writer.append(Access::Read, ".eh_frame_hdr", 4, header);
+            writer.tuck_in(".eh_frame_hdr", 4, search_table.size(), |address| search_table.encode(address));
         }
     }
 }

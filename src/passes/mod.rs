@@ -7,6 +7,7 @@ mod conditional_tail_calls;
 mod duplicate_tails;
 mod inline;
 mod instrument;
+pub mod keep_whole;
 mod remove_nops;
 mod thread_jumps;
 

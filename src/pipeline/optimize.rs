@@ -9,7 +9,7 @@ use crate::base::{Reason, Stopwatch};
 use crate::ir::Graph;
 use crate::layout::{self, Body};
 use crate::lift::lift_unless_skipped;
-use crate::passes::{Optimizer, Price, Unasked, arrange};
+use crate::passes::{Optimizer, Price, Unasked, arrange, keep_whole};
 use crate::profile::{Binding, Loaded, Staleness};
 use crate::program::{FunctionId, Program};
 use crate::report::{Account, ProfileAccount, Stats};
@@ -70,6 +70,7 @@ fn optimize_function(
     let mut arrangement = arrange::by_profile(program, &graph, options);
     optimizer.after_layout(&mut graph, &mut arrangement);
     let after = if wants_stats { Stats::of_blocks(program, &graph) } else { Stats::default() };
+    keep_whole::run(program, binding.hot_size, &graph, &mut arrangement);
     let most_padding = optimizer.price.bytes_for(count as f64).min(options.align_functions_max_bytes);
     let body = Body { count, most_padding, ..layout::lower(program, graph, &arrangement)? };
     Ok(Optimized { body, before, after, staleness, inlined })

@@ -23,6 +23,12 @@ pub struct EhFrameEncoder<'f> {
     index: Vec<(u64, u64)>,
 }
 
+/// `.eh_frame_hdr`, until its address is known.
+pub struct SearchTable {
+    frames: u64,
+    index: Vec<(u64, u64)>,
+}
+
 impl<'f> EhFrameEncoder<'f> {
     /// Starts a section at `address` with all of the input's CIEs.
     pub fn new(frames: &'f Frames<'f>, address: u64) -> Self {
@@ -32,10 +38,11 @@ impl<'f> EhFrameEncoder<'f> {
         section
     }
 
-    /// The section, and what gives `.eh_frame_hdr` once its address is known.
-    pub fn finish(mut self) -> (Vec<u8>, impl FnOnce(u64) -> Vec<u8>) {
+    pub fn finish(mut self) -> (Vec<u8>, SearchTable) {
         self.bytes.extend([0; 4]);
-        (self.bytes, move |address| search_table(address, self.address, self.index))
+        self.index.par_sort_unstable();
+        self.index.dedup_by_key(|entry| entry.0);
+        (self.bytes, SearchTable { frames: self.address, index: self.index })
     }
 
     fn store(&mut self, offset: usize, encoding: gimli::DwEhPe, target: u64) {
@@ -89,20 +96,25 @@ impl<'f> EhFrameEncoder<'f> {
     }
 }
 
-fn search_table(address: u64, frames: u64, mut index: Vec<(u64, u64)>) -> Vec<u8> {
-    index.par_sort_unstable();
-    index.dedup_by_key(|entry| entry.0);
-    let signed = gimli::DW_EH_PE_sdata4.0;
-    let mut bytes = vec![
-        1,
-        gimli::DW_EH_PE_pcrel.0 | signed,
-        gimli::DW_EH_PE_udata4.0,
-        gimli::DW_EH_PE_datarel.0 | signed,
-    ];
-    let entries =
-        index.iter().flat_map(|&(first, fde)| [first, fde]).map(|target| target.wrapping_sub(address));
-    for word in [frames.wrapping_sub(address + 4), index.len() as u64].into_iter().chain(entries) {
-        bytes.extend((word as u32).to_le_bytes());
+impl SearchTable {
+    pub fn size(&self) -> u64 {
+        12 + 8 * self.index.len() as u64
     }
-    bytes
+
+    pub fn encode(&self, address: u64) -> Vec<u8> {
+        let SearchTable { frames, index } = self;
+        let signed = gimli::DW_EH_PE_sdata4.0;
+        let mut bytes = vec![
+            1,
+            gimli::DW_EH_PE_pcrel.0 | signed,
+            gimli::DW_EH_PE_udata4.0,
+            gimli::DW_EH_PE_datarel.0 | signed,
+        ];
+        let entries =
+            index.iter().flat_map(|&(first, fde)| [first, fde]).map(|target| target.wrapping_sub(address));
+        for word in [frames.wrapping_sub(address + 4), index.len() as u64].into_iter().chain(entries) {
+            bytes.extend((word as u32).to_le_bytes());
+        }
+        bytes
+    }
 }

@@ -123,6 +123,31 @@ fn hot_code_takes_the_place_of_old_code_with_every_linker() -> Result<()> {
 }
 
 #[test]
+fn a_large_aarch64_program_saves_unwind_entries_and_padding() -> Result<()> {
+    let project = Project::for_arch("savings", "aarch64")?;
+    let source = r#"
+        #include <stdio.h>
+        volatile unsigned seen, rare;
+        #define WORK(count) __asm__ volatile(".rept " #count "\nadd %w0, %w0, 1\n.endr" : "+r"(x))
+        unsigned bulk(unsigned x) { WORK(17000); return x; }
+        unsigned slight(unsigned x) { if (rare) { WORK(4); seen = x; } return x + 1; }
+        unsigned ample(unsigned x) { if (rare) { WORK(100); seen = x; } return x + 2; }
+        int main(int n, char **v) { rare = n - 1; printf("%u", ample(slight(bulk(n)))); }"#;
+    compile(&project, "scattered.c", source, &["-O1"])?;
+    let expected = train(&project, Host::Lld)?;
+    link(&project, Host::Lld, &format!("profile={} verify", Host::Lld.name()))?;
+
+    let bytes = project.read("app")?;
+    let file = object::File::parse(&*bytes)?;
+    assert!(file.symbol_by_name("ample.cold").is_some() && file.symbol_by_name("slight.cold").is_none());
+    let address = |name| file.section_by_name(name).map(|section| section.address()).context(name);
+    assert!(address(".eh_frame_hdr")? < address(".text")? && address(".text")? < address(".eh_frame")?);
+    assert_eq!(project.command("aarch64-linux-gnu-strip").arg("app").finish()?.stderr, b"");
+    assert_eq!(outputs(&project)?, expected);
+    Ok(())
+}
+
+#[test]
 fn where_stubs_must_stay_only_the_hottest_code_is_new() -> Result<()> {
     let project = scattered_program("old-code-holes", "x86_64")?;
     let expected = train(&project, Host::Gnu)?;

@@ -104,15 +104,46 @@ impl<'a> Writer<'a> {
             Access::Read => elf::SHF_ALLOC,
             Access::Write => elf::SHF_ALLOC | elf::SHF_WRITE,
         };
-        let (index, kind) = match self.image.section_named(name) {
-            Some(old) if self.plan.replaced.contains(&old.index) => (old.index, old.kind),
-            _ => (0, elf::SHT_PROGBITS),
-        };
+        let (index, kind) = self.predecessor(name);
         if size > 0 {
             let header = Section { index, kind, flags, alignment, size, ..Section::default() };
             self.place(Placed::new(name, header, bytes), address);
         }
         address
+    }
+
+    /// Adds read-only data in padding of the file if it fits there, and otherwise as [`Self::append`] does. `make` gives
+    /// its `size` bytes for an address.
+    pub fn tuck_in(
+        &mut self,
+        name: &'static str,
+        alignment: u64,
+        size: u64,
+        make: impl FnOnce(u64) -> Vec<u8>,
+    ) {
+        // Smaller pages leave too little to be worth it.
+        let has_large_pages = self.plan.page_size > 0x1000;
+        let padding = has_large_pages.then(|| self.loads.take_padding(self.image, size, alignment)).flatten();
+        let Some(address) = padding else {
+            let bytes = make(self.next_address(Access::Read, alignment));
+            self.append(Access::Read, name, alignment, bytes);
+            return;
+        };
+        let (index, kind) = self.predecessor(name);
+        let header =
+            Section { index, kind, flags: elf::SHF_ALLOC, address, alignment, size, ..Section::default() };
+        let mut placed = Placed::new(name, header, make(address));
+        placed.write_at(self.loads.offset_of(address), &mut self.file);
+        let before = self.kept.iter().rposition(|other| other.header.address < address);
+        self.kept.insert(before.map_or(0, |before| before + 1), placed);
+    }
+
+    /// The index and the type of the input's section that a new one succeeds.
+    fn predecessor(&self, name: &str) -> (usize, elf::SectionType) {
+        match self.image.section_named(name) {
+            Some(old) if self.plan.replaced.contains(&old.index) => (old.index, old.kind),
+            _ => (0, elf::SHT_PROGBITS),
+        }
     }
 
     fn place(&mut self, mut placed: Placed<'a>, address: u64) {

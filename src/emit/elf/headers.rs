@@ -85,7 +85,7 @@ impl Writer<'_> {
                 all.extend(self.new_segments.iter().filter(|new| new.memory_size > 0));
             }
         }
-        if let Some(table) = self.appended.iter().find(|placed| *placed.name == *b".eh_frame_hdr") {
+        if let Some(table) = self.sections().find(|placed| *placed.name == *b".eh_frame_hdr") {
             let template =
                 Segment { kind: elf::PT_GNU_EH_FRAME, flags: elf::PF_R, alignment: 4, ..Segment::default() };
             all.push(covering(&template, table, table));

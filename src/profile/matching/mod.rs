@@ -27,15 +27,19 @@ pub struct Binding<'a> {
     likeness: Likeness,
     /// Of the functions that the program does not have.
     pub homeless_weight: u64,
+    /// The bytes of the functions that ran.
+    pub hot_size: u64,
 }
 
 impl<'a> Binding<'a> {
     pub fn new(profile: Profile, names: Names<'a>, program: &Program) -> Self {
         let pairing = Pairing::new(profile, names, program);
+        let ran = pairing.shares.keys().filter(|&&id| pairing.weight_of(id) > 0);
         Binding {
             habits: annotate::learn_habits(&pairing, program),
             likeness: Likeness::of(&pairing, program),
             homeless_weight: pairing.homeless_weight,
+            hot_size: ran.map(|&id| program.function(id).size()).sum(),
             pairing,
         }
     }
