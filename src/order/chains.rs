@@ -7,6 +7,7 @@ use std::collections::hash_map::Entry;
 use std::mem::take;
 
 use foldhash::HashMap;
+use smallvec::{SmallVec, smallvec};
 
 use super::{Edge, Node};
 
@@ -76,7 +77,9 @@ pub struct Place {
 
 /// All edges between two chains.
 struct Link {
-    edges: Vec<u32>,
+    /// Those that its first edge runs between. In a large graph, looking them up there would miss the cache four times.
+    ends: (u32, u32),
+    edges: SmallVec<[u32; 4]>,
     best: Option<Merge>,
     weighed_at: u32,
 }
@@ -124,7 +127,7 @@ impl<'a> Chains<'a> {
             } else {
                 this.chains[a as usize].links.insert(b, this.links.len() as u32);
                 this.chains[b as usize].links.insert(a, this.links.len() as u32);
-                this.links.push(Link { edges: vec![index], best: None, weighed_at: 0 });
+                this.links.push(Link { ends: (a, b), edges: smallvec![index], best: None, weighed_at: 0 });
             }
         }
         this
@@ -183,8 +186,7 @@ impl<'a> Chains<'a> {
     }
 
     fn weigh(&mut self, index: u32, objective: &impl Objective) {
-        let edges = &self.links[index as usize].edges;
-        let (a, b) = self.ends(&self.edges[edges[0] as usize]);
+        let Link { ends: (a, b), ref edges, .. } = self.links[index as usize];
         let best = objective.best_merge(self, a, b, edges).filter(|merge| merge.gain > LEAST_GAIN);
         let link = &mut self.links[index as usize];
         (link.best, link.weighed_at) = (best, self.clock);
@@ -230,6 +232,8 @@ impl<'a> Chains<'a> {
                 Entry::Occupied(existing) => *existing.get(),
                 Entry::Vacant(vacant) => {
                     vacant.insert(link);
+                    let ends = &mut self.links[link as usize].ends;
+                    *ends = if ends.0 == gone { (kept, neighbour) } else { (neighbour, kept) };
                     self.chains[neighbour as usize].links.insert(kept, link);
                     link
                 }

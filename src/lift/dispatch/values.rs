@@ -163,11 +163,14 @@ impl State {
             let joined = known.join(value, join);
             has_changed |= std::mem::replace(known, joined) != joined;
         };
-        for &(place, value) in &other.slots {
-            if self.slots.len() < MOST_SLOTS && self.slots.iter().all(|slot| slot.0 != place) {
-                self.slots.push((place, Value::Unknown));
-            }
-            self.slots.iter_mut().filter(|slot| slot.0 == place).for_each(|slot| update(&mut slot.1, value));
+        for (index, &(place, value)) in other.slots.iter().enumerate() {
+            // Most paths have filled their slots in the same order.
+            let same = self.slots.get(index).filter(|slot| slot.0 == place).map(|_| index);
+            let index = same.or_else(|| self.slots.iter().position(|slot| slot.0 == place));
+            let index = index.unwrap_or(self.slots.len());
+            self.slots
+                .extend((index == self.slots.len() && index < MOST_SLOTS).then_some((place, Value::Unknown)));
+            self.slots.get_mut(index).into_iter().for_each(|slot| update(&mut slot.1, value));
         }
         has_changed
     }
