@@ -113,11 +113,15 @@ fn encode(
 ) -> Result<()> {
     let mut end = 0;
     for item in &part.items {
-        let place = item.offset as usize..(item.offset + item.size) as usize;
+        let mut place = item.offset as usize..(item.offset + item.size) as usize;
         if end < place.start {
             program.arch.facts().fill_with_nops(&mut bytes[end..place.start]);
         }
         end = place.end;
+        if let Content::Counted(..) = item.content {
+            place.end -= usize::from(item.origin.len);
+            bytes[place.end..end].copy_from_slice(program.image.bytes_in(item.origin.range()));
+        }
         let encoded;
         let code = match item.content {
             Content::Copy => Some(program.image.bytes_in(item.origin.range())),

@@ -57,6 +57,8 @@ pub enum Content {
     /// The landing mark that an entry needs if long jumps lead there.
     EntryMark,
     Micro(Micro, Option<RuntimeSymbol>),
+    /// An operation on one of the body's counters, and then a copy.
+    Counted(Micro, u32),
     /// One of [`super::Addresses::snippets`].
     Snippet(u8),
     /// Loads the target of the input's indirect transfer of this length, which has this link, if any.

@@ -89,7 +89,7 @@ impl Addresses {
     }
 
     /// The shortest form of an item that is no shorter than it was. `None` if no form reaches.
-    /// Copies, literals and snippets, which are what they are, come out empty.
+    /// Copies, literals and snippets, which are what they are, come out empty. Of a counted copy, this is the counter.
     pub fn encode(
         &self,
         program: &Program,
@@ -139,6 +139,10 @@ impl Addresses {
                 let target =
                     place.map_or(site.address, |place| self.of_symbol(program, &data.counters, body, place));
                 program.arch.assemble(micro, site.address, target)
+            }
+            Content::Counted(micro, counter) => {
+                let word = self.of_symbol(program, &data.counters, body, RuntimeSymbol::Counter(counter));
+                program.arch.assemble(micro, site.address, word)
             }
             Content::Capture { len, to, depth, link } => {
                 let transfer =

@@ -56,6 +56,9 @@ pub fn lower(program: &Program, graph: Graph, arrangement: &Arrangement) -> Resu
         false => redirect::entries(program, &graph, &mut body),
     }
     body.start_sizes(program);
+    if !graph.inserted.is_empty() {
+        body.fuse_counters();
+    }
     if program.arch.facts().jumps_need_scratch() && may_fall_short(&body, program.arch.facts().jump_reach) {
         return Err(Reason::NoScratchRegister);
     }

@@ -6,6 +6,7 @@ mod clearing;
 mod encode;
 mod finished;
 mod functions;
+mod fuse;
 mod ground;
 mod home;
 mod lower;

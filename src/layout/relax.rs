@@ -176,11 +176,13 @@ impl Part {
                 (
                     Content::Linked { .. }
                     | Content::Borrowed { link: Some(_), .. }
-                    | Content::Micro(_, Some(_)),
+                    | Content::Micro(_, Some(_))
+                    | Content::Counted(..),
                     Some(hazard),
                 ) => {
                     self.is_rigid = false;
-                    if end % PAGE + u64::from(item.size) > hazard.start {
+                    let size = Some(item.counter_size()).filter(|&size| size > 0).unwrap_or(item.size);
+                    if end % PAGE + u64::from(size) > hazard.start {
                         end += hazard.end.saturating_sub(end % PAGE);
                     }
                 }
@@ -297,6 +299,7 @@ impl Body {
             | Content::Edited(_)
             | Content::Literal(_)
             | Content::Align { .. }
+            | Content::Counted(..)
             | Content::Snippet(_) => {}
         }
     }

@@ -1,6 +1,5 @@
 //! Lifts functions on all cores. Results keep the input's order, so the number of threads never shows.
 
-use rayon::iter::Either;
 use rayon::prelude::*;
 
 use crate::Options;
@@ -18,10 +17,15 @@ pub(super) fn function<T: Send>(
 ) -> (Vec<T>, Vec<(FunctionId, Reason)>) {
     let wanted: Vec<FunctionId> = program.ids().filter(|&id| is_wanted(id)).collect();
     // Costly functions may be neighbours, so no thread takes many at once.
-    wanted.into_par_iter().with_max_len(64).partition_map(|id| {
-        match lift_unless_skipped(program, options, id).and_then(&build) {
-            Ok(built) => Either::Left(built),
-            Err(reason) => Either::Right((id, reason)),
-        }
-    })
+    let results = wanted
+        .par_iter()
+        .with_max_len(64)
+        .map(|&id| lift_unless_skipped(program, options, id).and_then(&build));
+    // The results are large. All threads write them to one list, which is then sifted in place.
+    let (results, mut ids, mut left): (Vec<_>, _, _) = (results.collect(), wanted.iter(), Vec::new());
+    let sift = |result: Result<T, Reason>| {
+        let id = *ids.next()?;
+        result.map_err(|reason| left.push((id, reason))).ok()
+    };
+    (results.into_iter().filter_map(sift).collect(), left)
 }

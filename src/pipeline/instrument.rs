@@ -8,6 +8,7 @@ use crate::base::stamp::Purpose;
 use crate::ir::Graph;
 use crate::layout::{self, Body};
 use crate::passes::{self, arrange};
+use crate::profile::counts::Ledger;
 use crate::program::Program;
 use crate::report::Account;
 use crate::runtime::Runtime;
@@ -28,12 +29,14 @@ pub fn instrument<'a>(
     };
     let (functions, left) =
         clock.stage("lift and arrange blocks", || each::function(program, options, |_| true, build));
-    let (mut bodies, ledgers): (Vec<Body>, Vec<_>) = functions.into_iter().unzip();
-    let mut next = 0;
-    for (body, (_, ledger)) in bodies.iter_mut().zip(&ledgers) {
-        body.first_counter = next;
+    let (mut ledgers, mut next) = (Vec::with_capacity(functions.len()), 0);
+    let number = |(body, (id, ledger)): (Body, (_, Ledger))| {
+        let first_counter = next;
         next += ledger.counters;
-    }
+        ledgers.push((id, ledger));
+        Body { first_counter, ..body }
+    };
+    let bodies = functions.into_iter().map(number).collect();
     let (startup, counters) = runtime.finish(program, ledgers)?;
     let account = Account { purpose: Purpose::Instrumented, left, profile: None };
     Ok(Moves { bodies, startup: Some(startup), counters: Some(counters), account, warnings: Vec::new() })

@@ -50,9 +50,13 @@ impl Part {
         let spans = self.items.iter().flat_map(move |item| {
             let new = self.address_of(item)..self.address_of(item) + u64::from(item.size);
             let gap = std::mem::replace(&mut end, new.end)..new.start;
-            let (origin, is_copy) = (item.origin, matches!(item.content, Content::Copy));
+            let (origin, is_copy) =
+                (item.origin, matches!(item.content, Content::Copy | Content::Counted(..)));
+            let counter = new.start..new.start + u64::from(item.counter_size());
+            let new = counter.end..new.end;
             [
                 Span { origin: origin.as_new(), new: gap, is_copy: false, is_duplicate: false },
+                Span { origin: origin.as_new(), new: counter, is_copy: false, is_duplicate: false },
                 Span { origin, new, is_copy, is_duplicate: item.is_duplicate && !origin.is_new() },
             ]
         });

@@ -174,12 +174,13 @@ pub fn head(
     let (index, chunks): (_, Vec<(u32, Vec<u8>)>) =
         rayon::join(index, || ledgers.par_chunks(FUNCTIONS_PER_CHUNK).map(chunk).collect());
     drop(ledgers);
+    // A list that grew to this size would take twice the memory on the way.
+    let mut head =
+        Vec::with_capacity(chunks.iter().map(|chunk| chunk.1.len() + 16).sum::<usize>() + index.len() + 256);
+    head.resize(Header::SIZE, 0);
     let chunks = chunks.iter().map(|(counters, packed)| (*counters, Bytes::new(packed))).collect();
     let description = Description { code: image.code_identity(), index: Bytes::new(&index), chunks };
-    seal(
-        postcard::to_extend(&description, vec![0; Header::SIZE]).expect("plain data always encodes"),
-        geometry,
-    )
+    seal(postcard::to_extend(&description, head).expect("plain data always encodes"), geometry)
 }
 
 /// Fills in the header.
