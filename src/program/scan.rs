@@ -161,6 +161,16 @@ impl Scan {
                 operand.insn_range().contains(&relocation.site)
                     && (bounds.start..=bounds.end).contains(&operand.target)
             });
+            // mold drops the symbol of a merged constant too. A distance from the instruction shows what is meant.
+            let is_exact = |operand: &Operand| {
+                operand.insn_range().contains(&relocation.site)
+                    && operand.anchor == operand.insn
+                    && matches!(operand.usage, Usage::Whole | Usage::Access)
+            };
+            let is_nameless = relocation.symbol.index == 0 && code.flaw.is_none();
+            if is_nameless && operand.is_none() && code.operands.iter().any(is_exact) {
+                continue;
+            }
             let upper = operand.filter(|_| code.flaw.is_none()).ok_or_else(cannot_follow)?.insn;
             let halves =
                 code.operands.iter().filter(|operand| operand.insn == upper || operand.anchor == upper);

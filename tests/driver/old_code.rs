@@ -147,6 +147,25 @@ fn a_large_aarch64_program_saves_unwind_entries_and_padding() -> Result<()> {
     Ok(())
 }
 
+/// mold 2 leaves such relocations for merged constants.
+#[test]
+fn a_relocation_without_a_symbol_does_not_hold_the_unwind_tables_in_place() -> Result<()> {
+    let project = Project::for_arch("nameless", "x86_64")?;
+    project.link_plainly(Host::Lld).arg("-Wl,-q").finish()?;
+    let mut bytes = project.read("app")?;
+    let table =
+        object::File::parse(&*bytes)?.section_by_name(".rela.text").and_then(|table| table.file_range());
+    let (start, size) = table.context("no relocations")?;
+    let records = bytes[start as usize..][..size as usize].chunks_mut(24);
+    let relative = records.filter(|record| u32::from(record[8]) == object::elf::R_X86_64_PC32.0);
+    assert!(relative.map(|record| record[12..].fill(0)).count() > 0);
+    project.write("app", bytes)?;
+
+    project.hotlink().args(["rewrite", "app", "-o", "app", "--profile=app.fdata", "--verify"]).succeed()?;
+    assert!(!section_names(&project.path("app"))?.contains(&".hotlink.old.eh_frame".into()));
+    project.expect_rewritten("app")
+}
+
 #[test]
 fn where_stubs_must_stay_only_the_hottest_code_is_new() -> Result<()> {
     let project = scattered_program("old-code-holes", "x86_64")?;
