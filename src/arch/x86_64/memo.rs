@@ -131,8 +131,9 @@ mod tests {
             (Lengths::default(), Memo::<T>::default(), InstructionInfoFactory::new());
         let mut recall = memo.open(&lengths);
         // The endings of one beginning follow each other, so a key that leaves out too much finds a neighbour's facts.
-        for (address, bytes) in
-            (1u64 << 40..).zip(samples()).filter(|(_, bytes)| xxh3_64(&bytes[..bytes.len() - 16]) % 16 == 0)
+        for (address, bytes) in (1u64 << 40..)
+            .zip(samples())
+            .filter(|(_, bytes)| xxh3_64(&bytes[..bytes.len() - 16]).is_multiple_of(16))
         {
             let instruction = decoder(&bytes, address).decode();
             let expected = (classify(&instruction), T::of(&instruction, &mut factory));
