@@ -51,8 +51,9 @@ impl<'a> CfiEncoder<'a> {
         if old.arguments_size != 0 || state.arguments_size != 0 {
             return self.earlier.clear();
         }
-        // After an epilogue, the frame is as it was before. Saying so takes two bytes.
-        let is_long = self.bytes.len() - start > 2;
+        // After an epilogue, the frame is as it was before. Saying so takes two bytes. The epilogue itself is
+        // spelled out, because only one state is remembered at a time.
+        let is_long = self.bytes.len() - start > 2 && state.rules.len() >= old.rules.len();
         match is_long.then(|| self.earlier.iter().rfind(|earlier| earlier.0 == *state)).flatten() {
             Some(&(_, end)) => {
                 self.bytes.truncate(start);
