@@ -116,7 +116,15 @@ impl Marks<'_> {
         let tail_calls = self.conditional_tail_calls(part);
         let mut expected = None;
         self.block = None;
+        let recoded = part.items.iter().filter(|item| matches!(item.content, Content::Recoded { .. }));
+        let recoded: HashSet<u64> = recoded.map(|item| part.address_of(item)).collect();
         for span in part.spans() {
+            // A branch may lead to the code that builds a frame.
+            if span.origin.is_new() && span.origin.inlined.is_none() && recoded.contains(&span.new.start) {
+                self.add_insn(span.origin.address, span.new.start, true);
+                expected = None;
+                continue;
+            }
             if span.origin.is_new() {
                 self.add_new_code(span.new.start);
                 continue;
@@ -190,7 +198,7 @@ impl Marks<'_> {
     fn inlined_call_before(&self, old: u64) -> Option<u64> {
         let &call = self.inlined_calls.range(..old).next_back()?;
         let between = self.sketch.insns.get(self.sketch.insn_at(call)? + 1..self.sketch.insn_at(old)?)?;
-        let is_next = between.iter().all(|insn| insn.flow == Flow::Nop);
+        let is_next = between.iter().all(|insn| self.may_be_dropped(insn));
         (is_next && self.block_of(call) == self.block_of(old)).then_some(call)
     }
 
@@ -205,7 +213,7 @@ impl Marks<'_> {
         let is_start = self.sketch.offset_of(old) == block.offset;
         let enters = self.block.replace(index) != Some(index) || is_start;
         let mut before = self.sketch.insns_of(index).iter().take_while(|insn| insn.address < old);
-        let is_first = enters && before.all(|insn| insn.flow == Flow::Nop);
+        let is_first = enters && before.all(|insn| self.may_be_dropped(insn));
         if enters && !(is_first && self.entry_blocks.contains(&index)) {
             self.is_placed[index] = true;
             self.all.push((new, block.offset, Kind::of(block)));
@@ -215,6 +223,12 @@ impl Marks<'_> {
             self.add_branch(old, new);
         }
         is_first
+    }
+
+    fn may_be_dropped(&self, insn: &Insn) -> bool {
+        let Program { arch, image, .. } = self.program;
+        insn.flow == Flow::Nop
+            || !self.body.alterations.is_empty() && arch.frame_op(image.bytes_in(insn.range())).is_some()
     }
 
     fn block_of(&self, old: u64) -> Option<usize> {
