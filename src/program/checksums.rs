@@ -37,8 +37,17 @@ fn summing_loop<'p>(program: &'p Program) -> Option<&'p Operand> {
                 .section_at(target)
                 .is_some_and(|section| section.is_plt() || matches!(section.name, b".init" | b".fini"))
     };
+    // At a low fixed address, a plain number such as an offset into a large structure may lie in the code by chance.
+    let may_be_number = |&Operand { usage, anchor, is_short, target, .. }: &Operand| {
+        let starts_section =
+            || program.image.section_at(target).is_some_and(|section| section.address == target);
+        (usage, anchor, is_short) == (Usage::Guess, 0, false)
+            && program.entry_at(target).is_none()
+            && !starts_section()
+    };
     let is_summed = |operand: &&Operand| {
         matches!(operand.usage, Usage::Whole | Usage::Low | Usage::Guess)
+            && !may_be_number(operand)
             && names_instructions(operand)
             && program.loops_over(operand)
     };
