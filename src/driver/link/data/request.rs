@@ -13,8 +13,8 @@ use crate::driver::link::scratch::Scratch;
 /// The C library puts this first in `.data`, and garbage collectors look for pointers from there on.
 const DATA_START: &[u8] = b"__data_start";
 
-/// lld tries each name in a script on every section of the link. With this many, that is still less than its other work.
-const MOST_SECTIONS_FOR_LLD: usize = 2048;
+/// lld tries each name in a script on every section of the link. With this many, that stays a small part of its work.
+const MOST_SECTIONS_FOR_LLD: usize = 512;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
