@@ -10,7 +10,7 @@ impl Register {
     pub const COUNT: usize = 32;
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Registers(pub(super) u32);
 
 impl Registers {
@@ -32,6 +32,10 @@ impl Registers {
 
     pub fn is_empty(self) -> bool {
         self.0 == 0
+    }
+
+    pub fn overlaps(self, other: Registers) -> bool {
+        self.0 & other.0 != 0
     }
 
     pub fn first(self) -> Option<Register> {

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use object::elf;
+
 use super::{Register, Registers, Transfer};
 
 pub struct Facts {
@@ -26,6 +28,18 @@ pub struct Facts {
     pub general_scratch: Registers,
     /// The registers that the ABI lets a linker clobber on the way into a function.
     pub linkage_scratch: Registers,
+    /// Those that a function must give back as it got them.
+    pub preserved: Registers,
+    /// Those that a call may overwrite and in which no compiler returns a result, less those set aside for linkers.
+    pub expendable: Registers,
+    /// Those of them in which the ABI passes arguments.
+    pub expendable_arguments: Registers,
+    /// What compilers push only to align the stack.
+    pub stack_padding: Registers,
+    /// The stack pointer is always a multiple of this.
+    pub stack_alignment: i64,
+    /// The dynamic relocation of a TLS descriptor, whose function is called indirectly and preserves all registers.
+    pub tls_descriptor: elf::RelocationType,
     /// The bases from which a function addresses its frame.
     pub frame_registers: Registers,
     /// The call that functions expect, and the returns that only undo it.
@@ -37,6 +51,8 @@ pub struct Facts {
     pub has_unwind_tables_by_default: bool,
     /// The stack pointer's number in unwind tables.
     pub dwarf_stack_pointer: gimli::Register,
+    /// Likewise for the first registers. The others have their own numbers.
+    pub dwarf_numbers: &'static [u16],
     /// The DWARF numbers of the registers that a call leaves as they were.
     pub dwarf_preserved: &'static [u16],
     pub dwarf_vendor: gimli::Vendor,
@@ -61,6 +77,19 @@ impl Facts {
 
     pub fn stack_pointer(&self) -> Register {
         (self.call_registers & self.frame_registers).first().expect("every ISA has a stack pointer")
+    }
+
+    pub fn frame_pointer(&self) -> Register {
+        (self.frame_registers - self.call_registers).first().expect("every ISA has a frame pointer")
+    }
+
+    /// The bytes of stack that a call takes for its return address.
+    pub fn call_depth(&self) -> i64 {
+        if self.link_register().is_empty() { 8 } else { 0 }
+    }
+
+    pub fn dwarf_number(&self, Register(number): Register) -> gimli::Register {
+        gimli::Register(self.dwarf_numbers.get(usize::from(number)).copied().unwrap_or(number.into()))
     }
 
     pub fn has_short_branches(&self) -> bool {

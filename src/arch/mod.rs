@@ -12,6 +12,7 @@ mod effects;
 mod facts;
 mod fingerprint;
 pub mod micro;
+mod reframe;
 mod riscv;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,7 @@ pub use effects::{Effects, Memory, Op, Register, RegisterUse, Registers, Traffic
 pub use facts::Facts;
 pub use fingerprint::Fingerprint;
 use fingerprint::Forms;
+pub use reframe::{FrameOp, Reframe, Rename, Slots};
 
 use crate::elf::Image;
 use crate::{Error, Result};
@@ -116,7 +118,7 @@ pub struct Passed<'a> {
     pub is_taken: bool,
 }
 
-pub trait Arch: micro::Assemble + Sync {
+pub trait Arch: micro::Assemble + Reframe + Sync {
     fn facts(&self) -> &Facts;
 
     /// Appends the instructions in `range`, which holds no marked data, and the addresses that they name.

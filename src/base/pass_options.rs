@@ -9,6 +9,14 @@ pub struct Passes {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub inline_small_functions: Option<bool>,
 
+    /// Copy the paths of a function that call nothing into hot calls
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub inline_fast_paths: Option<bool>,
+
+    /// Move the saving of registers off the paths that call nothing
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub shrink_wrap: Option<bool>,
+
     /// Make hot calls through the GOT, and not through the PLT
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub plt: Option<bool>,

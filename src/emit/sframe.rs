@@ -3,10 +3,11 @@
 use rayon::prelude::*;
 
 use super::elf::Writer;
+use crate::arch::Facts;
 use crate::elf::Access;
 use crate::layout::{Body, Layout, Part, PartKind};
 use crate::program::Program;
-use crate::unwind::sframe::{SFRAME_SECTION, SimpleFrames, SimpleFunction};
+use crate::unwind::sframe::{SFRAME_SECTION, SimpleFrames, SimpleFunction, SimpleRule};
 
 /// Version 3 counts a function's rows in 16 bits.
 const MOST_ROWS: usize = u16::MAX as usize;
@@ -22,18 +23,19 @@ pub(super) fn write(program: &Program, layout: &Layout, writer: &mut Writer) {
     let mut functions: Vec<SimpleFunction> = table.functions.iter().filter(stays).cloned().collect();
     functions.par_extend(layout.bodies.par_iter().flat_map_iter(|body| {
         let parts = body.parts().filter(|part| part.kind != PartKind::Stub || body.vacates());
-        parts.flat_map(|part| describe(&table, body, part))
+        parts.flat_map(|part| describe(program.arch.facts(), &table, body, part))
     }));
     let bytes = table.encode(writer.next_address(Access::Read, 8), functions);
     writer.append(Access::Read, SFRAME_SECTION, 8, bytes);
 }
 
 /// One entry of the index, unless the input describes only some of the part's code.
-fn describe(table: &SimpleFrames, body: &Body, part: &Part) -> Vec<SimpleFunction> {
+fn describe(facts: &Facts, table: &SimpleFrames, body: &Body, part: &Part) -> Vec<SimpleFunction> {
     let mut described: Vec<SimpleFunction> = Vec::new();
-    for (span, depth) in part.own_spans(body) {
+    for (span, depth, frame) in part.own_spans(body) {
         let old = span.origin.range();
-        let Some((source, first)) = table.rule_at(old.start) else { continue };
+        let can_describe = |(source, _): &(&SimpleFunction, _)| frame.is_none() || source.traits.are_plain();
+        let Some((source, first)) = table.rule_at(old.start).filter(can_describe) else { continue };
         let continues = |last: &SimpleFunction| {
             (last.range.end, last.traits) == (span.new.start, source.traits)
                 && last.rows.len() + source.rows.len() <= MOST_ROWS
@@ -54,7 +56,10 @@ fn describe(table: &SimpleFrames, body: &Body, part: &Part) -> Vec<SimpleFunctio
         {
             let (offset, rule) = (
                 span.project(&(start..start)).start - function.range.start,
-                rule.deeper(source.traits, depth),
+                frame.map_or_else(
+                    || rule.deeper(source.traits, depth),
+                    |frame| SimpleRule::of_frame(facts, frame),
+                ),
             );
             if function.rows.last().is_none_or(|last| last.1 != rule) {
                 function.rows.push((offset as u32, rule));

@@ -2,9 +2,9 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use super::{Borrowed, FrameState, InlinedCalls, Inserted, Origin, Step, StepKind, Steps};
-use crate::arch::{Code, Condition, Flow, Insn};
-use crate::program::FunctionId;
+use super::{Alterations, Borrowed, FrameState, InlinedCalls, Inserted, Origin, Step, StepKind, Steps};
+use crate::arch::{Code, Condition, Flow, Insn, Operand};
+use crate::program::{FunctionId, Program};
 use crate::unwind::Unwind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,7 +24,9 @@ pub struct Graph {
     pub input_blocks: usize,
     /// The block that takes control at each of the function's entries.
     pub entries: Vec<BlockId>,
-    /// Likewise for each inner address that a pointer holds, by address.
+    /// Where a caller that has run its own copy of the fast path calls in.
+    pub side_entries: Vec<BlockId>,
+    /// The block for each inner address that a pointer holds, by address.
     pub labels: Vec<(u64, BlockId)>,
     /// Likewise for each landing pad, by address.
     pub pads: Vec<(u64, BlockId)>,
@@ -35,6 +37,7 @@ pub struct Graph {
     pub borrowed: Vec<Borrowed>,
     pub inserted: Vec<Inserted>,
     pub inlined: InlinedCalls,
+    pub alterations: Alterations,
 }
 
 #[derive(Clone, Debug)]
@@ -56,7 +59,7 @@ pub struct Block {
     pub most_padding: u8,
     /// Whether the next block of the input must follow it directly.
     pub is_glued: bool,
-    /// Set when it does nothing, and is left out of the output in favour of this block.
+    /// Set when it does nothing or no longer runs, and is left out of the output in favour of this block.
     pub replacement: Option<BlockId>,
 }
 
@@ -244,7 +247,7 @@ impl Graph {
 
     /// The block that stands for `id` in the output.
     pub fn live(&self, id: BlockId) -> BlockId {
-        self[id].replacement.unwrap_or(id)
+        self[id].replacement.map_or(id, |other| self.live(other))
     }
 
     pub fn add_block(&mut self, block: Block) -> BlockId {
@@ -266,7 +269,7 @@ impl Graph {
     pub fn frame_in_input(&self, address: u64) -> FrameState {
         let rules =
             self.unwind.as_ref().and_then(|unwind| Some(unwind.rows.starting_with(address).first()?.state));
-        FrameState { rules: rules.unwrap_or_default(), depth: 0 }
+        FrameState { rules: rules.unwrap_or_default(), ..FrameState::default() }
     }
 
     /// The input's instruction behind a step.
@@ -275,6 +278,32 @@ impl Graph {
             StepKind::Borrowed(index) => Some(&self.borrowed[index as usize].insn),
             _ => Some(&self.code.insns[step.input()?]),
         }
+    }
+
+    /// The bytes that a step has before its operands are linked. Inserted code has none.
+    pub fn bytes<'b>(&'b self, program: &Program<'b>, step: &Step) -> &'b [u8] {
+        let recoded = self.borrowed_by(step).and_then(|borrowed| borrowed.bytes.as_deref());
+        recoded.unwrap_or_else(|| self.insn(step).map_or(&[], |insn| program.image.bytes_in(insn.range())))
+    }
+
+    pub fn operands(&self, step: &Step) -> &[Operand] {
+        match step.input() {
+            Some(index) => &self.code.operands[self.code.operands_of(self.code.insns[index].address)],
+            None => self.borrowed_by(step).map_or(&[], |borrowed| borrowed.operand.as_slice()),
+        }
+    }
+
+    pub fn borrowed_by(&self, step: &Step) -> Option<&Borrowed> {
+        let StepKind::Borrowed(index) = step.kind else { return None };
+        Some(&self.borrowed[index as usize])
+    }
+
+    /// A step with an instruction and one operand at most, as another graph could have it.
+    pub fn as_borrowed(&self, step: &Step) -> Borrowed {
+        self.borrowed_by(step).cloned().unwrap_or_else(|| {
+            let insn = *self.insn(step).expect("it is no inserted code");
+            Borrowed::new(insn, self.operands(step).first().copied(), Origin::of(&insn))
+        })
     }
 
     pub fn origin(&self, step: &Step) -> Origin {
@@ -294,9 +323,10 @@ impl Graph {
         (origin.as_new(), frame)
     }
 
-    /// The direct call that a step makes, and the function's own call that this stands for.
+    /// The direct call to an entry that a step makes, and the function's own call that this stands for.
     pub fn call_in(&self, step: &Step) -> Option<(Insn, Insn)> {
         let call = *self.insn(step).filter(|insn| insn.flow == Flow::Call)?;
+        self.borrowed_by(step).is_none_or(|borrowed| borrowed.side_entry.is_none()).then_some(())?;
         let own = self
             .inlined
             .around(self.origin(step))
@@ -328,14 +358,31 @@ impl Graph {
     /// By block, whether anything leads to it or holds its address.
     pub fn named_blocks(&self) -> Vec<bool> {
         let mut is_named = vec![false; self.blocks.len()];
-        let bases = self.tables.iter().filter_map(|table| self.block_at(table.base));
-        let spares = self.tables.iter().flat_map(|table| table.targets.iter().flatten().copied());
         let kept = self.blocks.iter().filter(|block| block.replacement.is_none());
         let successors = kept.flat_map(|block| block.exit.edges()).filter_map(|edge| edge.to.block());
-        for id in self.landings().chain(bases).chain(spares).chain(successors) {
+        for id in self.roots().chain(successors) {
             is_named[self.live(id).index()] = true;
         }
         is_named
+    }
+
+    /// The landings, and the other blocks that a table names.
+    pub fn roots(&self) -> impl Iterator<Item = BlockId> {
+        let bases = self.tables.iter().filter_map(|table| self.block_at(table.base));
+        let spares =
+            self.tables.iter().flat_map(|table| table.targets[table.likely_len..].iter().flatten().copied());
+        self.landings().chain(bases).chain(spares)
+    }
+
+    /// By block, whether edges lead to it from one of `starts`.
+    pub fn reached_from(&self, starts: impl Iterator<Item = BlockId>) -> Vec<bool> {
+        let (mut is_reached, mut pending) = (vec![false; self.blocks.len()], starts.collect::<Vec<_>>());
+        while let Some(id) = pending.pop() {
+            if !std::mem::replace(&mut is_reached[id.index()], true) {
+                pending.extend(self[id].exit.edges().filter_map(|edge| edge.to.block()));
+            }
+        }
+        is_reached
     }
 
     /// The blocks that take control other than by a direct edge.
@@ -343,6 +390,7 @@ impl Graph {
         let named = self.labels.iter().chain(&self.pads).map(|&(_, id)| id);
         self.entries
             .iter()
+            .chain(&self.side_entries)
             .copied()
             .chain(named)
             .chain(self.tables.iter().flat_map(JumpTable::likely_targets))

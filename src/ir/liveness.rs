@@ -7,7 +7,7 @@
 use arrayvec::ArrayVec;
 
 use super::{BlockId, Destination, Exit, Graph};
-use crate::arch::{Effects, Flow, Insn, Register, Registers};
+use crate::arch::{Effects, Flow, Register, Registers};
 use crate::program::Program;
 
 /// How many instructions one search reads.
@@ -133,13 +133,15 @@ impl<'s> Search<'s> {
     fn read_block(&mut self, id: BlockId, first: usize) -> Onward {
         let graph = self.graph?;
         let block = &graph[id];
-        for insn in block.steps[first..].iter().filter_map(|step| graph.insn(step)) {
-            self.apply(&self.effects_in_graph(insn))?;
+        for (step, insn) in block.steps[first..].iter().filter_map(|step| Some((step, graph.insn(step)?))) {
             match insn.flow {
-                Flow::Next | Flow::Nop | Flow::Mark => {}
-                Flow::Call => return Some([Some(Point::Input(insn.target)), None]),
-                _ => return None,
+                // A call may come out in another form than it had, and so does not count as writing anything.
+                Flow::Call => return Some([Some(Point::Input(graph.call_in(step)?.0.target)), None]),
+                _ => {
+                    self.apply(&self.program.arch.describe(graph.bytes(self.program, step), insn.address).1)?
+                }
             }
+            matches!(insn.flow, Flow::Next | Flow::Nop | Flow::Mark).then_some(())?;
         }
         let point = |to| match to {
             Destination::Block(id) => Some(Point::Step(id, 0)),
@@ -147,19 +149,11 @@ impl<'s> Search<'s> {
         };
         match block.exit {
             Exit::Goto(edge) => Some([point(edge.to), None]),
-            Exit::Branch { taken, next, .. } => {
-                self.apply(&self.effects_in_graph(&block.terminator?))?;
+            Exit::Branch { condition, taken, next } => {
+                self.apply(&Effects { reads: self.program.arch.tested(condition), ..Effects::default() })?;
                 Some([point(next.to), point(taken.to)])
             }
             Exit::Leave | Exit::Unreachable | Exit::Dispatch { .. } => None,
-        }
-    }
-
-    /// A call may come out in another form than it had, and so does not count as writing anything.
-    fn effects_in_graph(&self, insn: &Insn) -> Effects {
-        match insn.flow {
-            Flow::Call => Effects::default(),
-            _ => self.program.arch.describe(self.program.image.bytes_from(insn.address), insn.address).1,
         }
     }
 

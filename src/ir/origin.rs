@@ -6,6 +6,7 @@
 use std::num::NonZeroU16;
 use std::ops::Range;
 
+use super::AlterationId;
 use crate::arch::Insn;
 use crate::program::FunctionId;
 use crate::unwind::StateId;
@@ -30,6 +31,8 @@ pub struct InlinedCall {
     /// The call or the tail call that is gone. It may itself have been inlined.
     pub call: Origin,
     pub callee: FunctionId,
+    /// Where in the callee the copy starts. That is past its entry if a prologue is gone.
+    pub start: u64,
 }
 
 /// The calls that one function has had inlined. Each comes after the one that it lies in.
@@ -43,6 +46,8 @@ pub struct FrameState {
     pub rules: StateId,
     /// How many bytes of stack new code holds, beyond those that the rules know of.
     pub depth: u16,
+    /// The rules have its frame already.
+    pub alteration: Option<AlterationId>,
 }
 
 impl Origin {

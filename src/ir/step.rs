@@ -2,15 +2,19 @@
 
 use super::{FrameState, Origin};
 use crate::arch::micro::Micro;
-use crate::arch::{Insn, Operand, Register};
+use crate::arch::{Bytes, Insn, Operand, Register};
 
-/// An instruction from outside the function: a callee's, or a PLT entry's.
-#[derive(Clone, Copy, Debug)]
+/// An instruction that is not one of the function's own as it stands: a callee's, a PLT entry's, or one with new bytes.
+#[derive(Clone, Debug)]
 pub struct Borrowed {
     /// Its flow is that of a call where the callee made a tail call.
     pub insn: Insn,
     pub operand: Option<Operand>,
     pub origin: Origin,
+    /// In place of the input's bytes.
+    pub bytes: Option<Bytes>,
+    /// For a call that enters its target by one of that function's side entries.
+    pub side_entry: Option<u8>,
 }
 
 /// Most blocks are short enough to need no allocation.
@@ -81,6 +85,27 @@ impl Step {
         match self.kind {
             StepKind::Input(index) | StepKind::Edited(index, _) => Some(index as usize),
             StepKind::Inserted(_) | StepKind::Borrowed(_) => None,
+        }
+    }
+}
+
+impl Borrowed {
+    pub fn new(insn: Insn, operand: Option<Operand>, origin: Origin) -> Self {
+        Borrowed { insn, operand, origin, bytes: None, side_entry: None }
+    }
+
+    /// An operand stays as far from the end as it was.
+    pub fn recoded(self, bytes: Bytes) -> Self {
+        let len = bytes.len() as u8;
+        let moved = |operand: Operand| {
+            let (start, size) = operand.field;
+            Operand { field: ((start + len).saturating_sub(self.insn.len), size), ..operand }
+        };
+        Borrowed {
+            insn: Insn { len, ..self.insn },
+            operand: self.operand.map(moved),
+            bytes: Some(bytes),
+            ..self
         }
     }
 }

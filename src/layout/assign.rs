@@ -134,6 +134,7 @@ impl<'p> Draft<'p> {
     /// Returns where the new code ends, and how many thunks it has.
     fn settle(&mut self) -> Result<(Ends, usize)> {
         loop {
+            self.withdraw_dependents();
             self.reclaimer.iter_mut().for_each(|reclaimer| reclaimer.take_stubs(&mut self.bodies));
             let mut thunks = Thunks::new(self.program, &mut self.bodies, &self.addresses);
             let (ends, setbacks) = self.relax(&mut thunks);
@@ -154,6 +155,18 @@ impl<'p> Draft<'p> {
             }
             thunks.remove(&mut self.bodies, &mut self.addresses);
             self.bodies.retain(|body| body.function.is_none_or(|id| !leaving.contains(&id)));
+        }
+    }
+
+    /// A function that stays has no side entries, so those that would call them stay too.
+    fn withdraw_dependents(&mut self) {
+        loop {
+            let offering = self.bodies.iter().filter(|body| !body.side_entries.is_empty());
+            let offering: HashSet<_> = offering.filter_map(|body| body.function).collect();
+            let is_stranded = |body: &Body| body.relies_on.iter().any(|callee| !offering.contains(callee));
+            let Some(index) = self.bodies.iter().position(is_stranded) else { return };
+            self.bodies[index].function.inspect(|&id| _ = self.suffer(id, index, Setback::Withdraw));
+            self.bodies.remove(index);
         }
     }
 

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use crate::arch::micro::Micro;
-use crate::arch::{Operand, Register, Transfer};
+use crate::arch::{Bytes, Operand, Register, Transfer};
 use crate::base::spare;
-use crate::ir::{FrameState, InlinedCalls, Inserted, NewCode, Origin, RuntimeSymbol};
+use crate::ir::{Alterations, FrameState, InlinedCalls, Inserted, NewCode, Origin, RuntimeSymbol};
 use crate::program::{EntryId, FunctionId, Program};
 use crate::unwind::Unwind;
 
@@ -18,6 +18,8 @@ pub enum Target {
     Label(Label),
     /// Wherever that entry ends up.
     Entry(EntryId),
+    /// The side entry of a function that has this number.
+    SideEntry(FunctionId, u8),
     Fixed(u64),
     /// An input address in the section with this index, which moves.
     Section(u16, u64),
@@ -42,6 +44,11 @@ pub enum Content {
         len: u8,
         /// Whether it turns from an indirect jump into a call.
         is_call: bool,
+        link: Option<u32>,
+    },
+    /// One of the body's recoded instructions, with this link, if any.
+    Recoded {
+        index: u32,
         link: Option<u32>,
     },
     Transfer {
@@ -191,7 +198,11 @@ pub struct Body {
     pub most_padding: u64,
     pub positions: Vec<Position>,
     pub links: Vec<Link>,
+    pub recoded: Vec<Bytes>,
     pub entries: Vec<(EntryId, Label)>,
+    pub side_entries: Vec<Label>,
+    /// The functions whose side entries it calls. It can only move if they do.
+    pub relies_on: Vec<FunctionId>,
     /// Where each inner address that a pointer holds has gone, by that address.
     pub labels: Vec<(u64, Label)>,
     /// Where an exception in the hot or the cold part lands, by the input's landing pad.
@@ -199,6 +210,7 @@ pub struct Body {
     pub tables: Vec<TargetTable>,
     pub unwind: Option<Unwind>,
     pub inlined: InlinedCalls,
+    pub alterations: Alterations,
     /// The number of its first counter among all.
     pub first_counter: u32,
     /// How often it was entered.

@@ -14,6 +14,8 @@ use crate::program::{EntryId, Program};
 pub struct Addresses {
     /// By [`EntryId`]: the program's entries, then those of code that hotlink makes up.
     pub entries: Vec<u64>,
+    /// For each [`Target::SideEntry`].
+    pub side_entries: HashMap<Target, u64>,
     /// Whether some jump to an entry is indirect, so that entries need landing marks.
     pub marks_entries: bool,
     /// The huge pages that hold the hot code, if start-up code names them.
@@ -47,7 +49,13 @@ const FAR: u64 = 1 << 24;
 impl Addresses {
     pub(super) fn new(program: &Program) -> Self {
         let entries = program.entries.iter().map(|entry| entry.address).collect();
-        Addresses { entries, marks_entries: false, hot_pages: 0..0, snippets: Vec::new() }
+        Addresses {
+            entries,
+            side_entries: HashMap::default(),
+            marks_entries: false,
+            hot_pages: 0..0,
+            snippets: Vec::new(),
+        }
     }
 
     pub fn entry(&self, id: EntryId) -> u64 {
@@ -82,6 +90,7 @@ impl Addresses {
         match target {
             Target::Label(label) => Some(body.address_of(label)),
             Target::Entry(id) => Some(self.entry(id)),
+            Target::SideEntry(..) => self.side_entries.get(&target).copied(),
             Target::Fixed(address) => Some(address),
             Target::Table(index) => Some(data.tables? + body.tables[index as usize].address),
             Target::Section(..) => data.in_sections.get(&target).copied(),
@@ -134,6 +143,11 @@ impl Addresses {
                     site,
                     link.map(|link| apply(link, link.operand)).into_iter(),
                 )
+            }
+            Content::Recoded { index, link } => {
+                let links =
+                    link.map(|index| &body.links[index as usize]).map(|link| apply(link, link.operand));
+                relocate_all(program.arch, &body.recoded[index as usize], site, links.into_iter())
             }
             Content::Micro(micro, place) => {
                 let target =

@@ -62,7 +62,7 @@ pub fn lower(program: &Program, graph: Graph, arrangement: &Arrangement) -> Resu
     if program.arch.facts().jumps_need_scratch() && may_fall_short(&body, program.arch.facts().jump_reach) {
         return Err(Reason::NoScratchRegister);
     }
-    (body.unwind, body.inlined) = (graph.unwind, graph.inlined);
+    (body.unwind, body.inlined, body.alterations) = (graph.unwind, graph.inlined, graph.alterations);
     body.unwind.iter_mut().for_each(|unwind| unwind.rows.forget_addresses());
     body.release_spare_room();
     Ok(body)
@@ -137,6 +137,7 @@ impl<'g> Lowering<'g> {
         self.runs_on_at = match item.content {
             Content::Transfer { .. } => None,
             Content::Borrowed { from, len, .. } => Some(from + u64::from(len)),
+            Content::Recoded { .. } => Some(0),
             _ if item.origin.is_new() => Some(0),
             _ => Some(item.origin.range().end),
         };
@@ -387,6 +388,7 @@ impl<'g> Lowering<'g> {
                     .collect(),
             })
             .collect();
+        self.body.side_entries = graph.side_entries.iter().map(|&id| self.label(id)).collect();
         self.body.labels = graph.labels.iter().map(|&(address, id)| (address, self.label(id))).collect();
         self.body.calls = graph
             .calls

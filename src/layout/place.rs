@@ -11,7 +11,7 @@ use foldhash::HashSet;
 
 use super::ground::Ground;
 use super::space::Space;
-use super::{Addresses, Body, Part};
+use super::{Addresses, Body, Part, Target};
 use crate::arch::{CACHE_LINE, Facts};
 use crate::base::sorted::{merge, overlapping};
 use crate::program::FunctionId;
@@ -73,6 +73,10 @@ impl Placer {
             body.stubs.iter_mut().for_each(|stub| _ = stub.place(facts, stub.address));
             for &(id, label) in &body.entries {
                 addresses.entries[id.0 as usize] = body.address_of(label);
+            }
+            for ((number, &label), id) in (0..).zip(&body.side_entries).zip(body.function.into_iter().cycle())
+            {
+                addresses.side_entries.insert(Target::SideEntry(id, number), body.address_of(label));
             }
         }
         let rest = tail.into_rest();

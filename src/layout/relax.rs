@@ -176,6 +176,7 @@ impl Part {
                 (
                     Content::Linked { .. }
                     | Content::Borrowed { link: Some(_), .. }
+                    | Content::Recoded { link: Some(_), .. }
                     | Content::Micro(_, Some(_))
                     | Content::Counted(..),
                     Some(hazard),
@@ -290,7 +291,9 @@ impl Body {
                 item.may_grow = self.links[first as usize].operand.is_short
                     || (first..first + u32::from(count)).any(is_remote);
             }
-            Content::Borrowed { link, .. } => item.may_grow = link.is_some_and(is_remote),
+            Content::Borrowed { link, .. } | Content::Recoded { link, .. } => {
+                item.may_grow = link.is_some_and(is_remote)
+            }
             Content::Micro(micro, _) => {
                 item.size = arch.assemble(micro, 0, 0).map_or(0, |bytes| bytes.len() as u32)
             }

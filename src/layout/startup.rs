@@ -18,7 +18,7 @@ pub(super) fn body(program: &Program, hook: &Hook, code: &[Inserted], entry: Ent
         Hook::EntryPoint => rules_at_entry_point(program).unzip(),
         _ => (Unwind::frameless(program.frames), None),
     };
-    let frame = |depth| FrameState { rules: rules.unwrap_or_default(), depth };
+    let frame = |depth| FrameState { rules: rules.unwrap_or_default(), depth, alteration: None };
 
     let mut body = Body { name: "__hotlink_start", alignment: 16, unwind, ..Body::default() };
     let label = body.label_next(false);

@@ -53,6 +53,8 @@ pub(super) fn build(mut draft: Draft, dispatches: &Dispatches) -> Result<Graph, 
         borrowed: Vec::new(),
         inserted: Vec::new(),
         inlined: Default::default(),
+        alterations: Default::default(),
+        side_entries: Vec::new(),
         unwind: draft.unwind,
         code: draft.code,
     };
@@ -151,7 +153,10 @@ impl Builder<'_> {
             while rows.get(1).is_some_and(|next| next.range.start <= address) {
                 rows = &rows[1..];
             }
-            FrameState { rules: rows.first().map(|row| row.state).unwrap_or_default(), depth: 0 }
+            FrameState {
+                rules: rows.first().map(|row| row.state).unwrap_or_default(),
+                ..FrameState::default()
+            }
         }
     }
 
@@ -185,13 +190,7 @@ impl Builder<'_> {
 
 /// Code that nothing is known to lead to would be the target of an indirect jump that was misjudged.
 fn unreachable_size(graph: &Graph) -> u64 {
-    let mut is_reached = vec![false; graph.blocks.len()];
-    let mut pending: Vec<BlockId> = graph.landings().collect();
-    while let Some(id) = pending.pop() {
-        if !std::mem::replace(&mut is_reached[id.index()], true) {
-            pending.extend(graph[id].exit.edges().filter_map(|edge| edge.to.block()));
-        }
-    }
+    let is_reached = graph.reached_from(graph.landings());
     let does_something = |block: &Block| graph.insns(block).any(|insn| !insn.is_padding());
     let unreached = graph
         .blocks

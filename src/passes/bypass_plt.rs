@@ -26,7 +26,7 @@ pub fn run(program: &Program, price: Price, graph: &mut Graph) {
                 let (origin, frame) = (graph.origin(&graph[id].steps[index]), graph[id].steps[index].frame);
                 let borrow = |(insn, operand): (Insn, _)| {
                     let origin = if insn.is_call() { origin } else { origin.as_new() };
-                    graph.borrow(Borrowed { insn, operand, origin }, frame)
+                    graph.borrow(Borrowed::new(insn, operand, origin), frame)
                 };
                 let steps: Vec<Step> = entry.into_iter().map(borrow).collect();
                 graph[id].steps.remove(index);
@@ -43,7 +43,7 @@ fn read_entry(program: &Program, address: u64) -> Option<Vec<(Insn, Option<Opera
     program.arch.decode(program.image, address..section.range().end.min(address + LONGEST_ENTRY), &mut code);
     for insn in code.insns.iter().filter(|insn| !matches!(insn.flow, Flow::Mark | Flow::Nop)) {
         let operands = &code.operands[code.operands_of(insn.address)];
-        can_borrow(program, insn, operands).then_some(())?;
+        can_borrow(program, insn, program.image.bytes_in(insn.range()), operands).then_some(())?;
         if insn.flow == Flow::IndirectJump {
             entry.push((Insn { flow: Flow::IndirectCall, ..*insn }, operands.first().copied()));
             return Some(entry);

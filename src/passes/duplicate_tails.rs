@@ -83,7 +83,7 @@ impl Pass {
     fn can_copy(&self, graph: &Graph, block: &Block) -> bool {
         let can_copy = |step: &Step| match (step.kind, graph.insn(step)) {
             (StepKind::Input(_) | StepKind::Borrowed(_), Some(insn)) => {
-                let can_move = match graph.code.operands[graph.code.operands_of(insn.address)] {
+                let can_move = match *graph.operands(step) {
                     [] => true,
                     [Operand { anchor, is_short, .. }] => !is_short && (anchor == 0 || !self.has_pairs),
                     _ => false,

@@ -9,6 +9,7 @@ mod inline;
 mod instrument;
 pub mod keep_whole;
 mod remove_nops;
+mod shrink_wrap;
 mod thread_jumps;
 
 pub use instrument::instrument;
@@ -17,6 +18,7 @@ use crate::base::Passes;
 use crate::ir::{Arrangement, Graph};
 use crate::program::{FunctionId, Program};
 use inline::Leaves;
+use shrink_wrap::{Offer, Planner, SpareRegisters};
 
 /// What a byte of hot code costs, in taken jumps of the profiled run. It makes other code miss the cache, so
 /// the cost grows with the length of that run.
@@ -38,6 +40,11 @@ impl Price {
         if self.0 > 0.0 { (saved_jumps / self.0) as u64 } else { u64::MAX }
     }
 
+    /// What is left of some saved jumps once the bytes are paid for.
+    pub fn profit(self, saved_jumps: f64, bytes: f64) -> f64 {
+        saved_jumps - self.0 * bytes
+    }
+
     pub fn is_worth(self, saved_jumps: f64, bytes: u64) -> bool {
         saved_jumps >= self.0 * bytes.max(1) as f64
     }
@@ -50,7 +57,8 @@ pub type Load<'a> = &'a (dyn Fn(FunctionId) -> Option<(Graph, u64)> + Sync);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Unasked {
     All,
-    None,
+    /// In a shuffle with this seed.
+    None(u64),
 }
 
 /// The passes that make code faster, in their order.
@@ -59,6 +67,7 @@ pub struct Optimizer<'a> {
     passes: &'a Passes,
     unasked: Unasked,
     pub price: Price,
+    planner: Planner<'a>,
     leaves: Leaves<'a>,
 }
 
@@ -70,7 +79,9 @@ impl<'a> Optimizer<'a> {
         price: Price,
         load: Load<'a>,
     ) -> Self {
-        Optimizer { program, passes, unasked, price, leaves: Leaves::new(program, load) }
+        let seed = if let Unasked::None(seed) = unasked { Some(seed) } else { None };
+        let planner = Planner { program, price, spare: SpareRegisters::new(program), seed };
+        Optimizer { program, passes, unasked, price, planner, leaves: Leaves::new(program, load) }
     }
 
     fn runs(&self, pass: Option<bool>) -> bool {
@@ -78,11 +89,27 @@ impl<'a> Optimizer<'a> {
     }
 
     /// Returns how many of the calls to each function it has taken over.
-    pub fn before_layout(&self, graph: &mut Graph) -> Vec<(FunctionId, u64)> {
-        let (program, passes) = (self.program, self.passes);
-        let mut inlined = Vec::new();
-        if self.runs(passes.inline_small_functions) {
-            inlined = inline::run(program, &self.leaves, self.price, graph);
+    pub fn before_layout(&self, graph: &mut Graph, entered: u64) -> Vec<(FunctionId, u64)> {
+        let (program, passes, planner) = (self.program, self.passes, &self.planner);
+        // Whoever turns the inlining of small functions off wants every call to be made.
+        let inlines_fast_paths =
+            passes.inline_fast_paths.or(passes.inline_small_functions.filter(|&is_on| !is_on));
+        let wanted = inline::Wanted {
+            leaves: self.runs(passes.inline_small_functions),
+            fast_paths: self.runs(inlines_fast_paths).then_some(planner),
+        };
+        // Callers plan the same fast path from the same graph, and count on its side entries.
+        let offered =
+            wanted.fast_paths.and_then(|planner| inline::fast_path_for_callers(planner, graph, entered));
+        match &offered {
+            Some(path) if path.changes_frame => path.apply(program, graph, Offer::SideEntries),
+            Some(path) => path.offer_old_blocks(graph),
+            None => {}
+        }
+        let inlined = inline::run(program, &self.leaves, wanted, self.price, graph);
+        if self.runs(passes.shrink_wrap) && offered.is_none_or(|path| !path.changes_frame) {
+            let path = planner.plan(graph, entered).filter(|path| planner.pays(path));
+            path.inspect(|path| path.apply(program, graph, Offer::Nothing));
         }
         if self.runs(passes.plt) {
             bypass_plt::run(program, self.price, graph);

@@ -66,7 +66,7 @@ fn optimize_function(
     let wants_stats = options.report.is_some();
     let (count, staleness) = binding.annotate(program, &mut graph);
     let before = if wants_stats { Stats::of_input(program, &graph) } else { Stats::default() };
-    let inlined = optimizer.before_layout(&mut graph);
+    let inlined = optimizer.before_layout(&mut graph, count);
     let mut arrangement = arrange::by_profile(program, &graph, options);
     optimizer.after_layout(&mut graph, &mut arrangement);
     let after = if wants_stats { Stats::of_blocks(program, &graph) } else { Stats::default() };

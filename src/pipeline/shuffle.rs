@@ -18,9 +18,9 @@ pub fn shuffle<'a>(
     clock: &mut Stopwatch,
 ) -> Result<Moves<'a>> {
     let load = |id| Some((lift_unless_skipped(program, options, id).ok()?, 0));
-    let optimizer = Optimizer::new(program, &options.passes, Unasked::None, Price::FREE, &load);
+    let optimizer = Optimizer::new(program, &options.passes, Unasked::None(seed), Price::FREE, &load);
     let build = |mut graph: Graph| {
-        optimizer.before_layout(&mut graph);
+        optimizer.before_layout(&mut graph, 0);
         let mut arrangement = arrange::shuffled(program, &graph, seed);
         optimizer.after_layout(&mut graph, &mut arrangement);
         let most_padding = options.align_functions_max_bytes;

@@ -6,6 +6,7 @@ mod debug_frame;
 mod eh_frame;
 mod frames;
 mod lsda;
+mod new_frame;
 mod pointer;
 pub mod sframe;
 
@@ -17,6 +18,7 @@ pub use debug_frame::DebugRows;
 pub use eh_frame::{EhFrameEncoder, NewFde};
 pub use frames::{Fde, Frames};
 pub use lsda::{CallSite, EncodedHandlers, Handlers};
+pub use new_frame::NewFrame;
 
 use crate::base::Reason;
 use crate::elf::Image;
@@ -69,6 +71,11 @@ impl Unwind {
     pub fn is_trivial(&self) -> bool {
         self.handlers.is_none()
             && self.rows.overlapping(0..u64::MAX).iter().all(|row| row.state == StateId::default())
+    }
+
+    /// Whether all its rules only say where on the stack things are.
+    pub fn is_ordinary(&self) -> bool {
+        self.rows.overlapping(0..u64::MAX).iter().all(|row| self.rows.state(row.state).is_ordinary())
     }
 
     /// Whether the stack is as it is at a function's entry.

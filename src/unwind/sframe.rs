@@ -1,7 +1,8 @@
 //! `.sframe`, the simple unwind table that the kernel and profilers use, in versions 1 to 3.
 //!
 //! A header is followed by an index of functions and by their rows. A row is an offset, a byte of flags and a few
-//! words, of which the first is the distance to the frame. Rows are only ever copied, so the other words are opaque.
+//! words, of which the first is the distance to the frame. Rows are only ever copied, so the other words are
+//! opaque, except for a frame that hotlink has built.
 
 use std::ops::Range;
 
@@ -9,7 +10,9 @@ use gimli::{LittleEndian, Reader};
 use object::elf;
 use smallvec::SmallVec;
 
+use super::NewFrame;
 use super::pointer::Slice;
+use crate::arch::Facts;
 use crate::elf::{Image, integer};
 
 pub const SFRAME_SECTION: &str = ".sframe";
@@ -26,6 +29,7 @@ const OFFSET_SIZE: u8 = 0xf;
 /// Of a row's flags, those that give the number and the size of its words.
 const WORD_FORMAT: u8 = 0x7e;
 const IS_FROM_STACK_POINTER: u8 = 1;
+const IS_SIGNED: u8 = 0x80;
 
 pub struct SimpleFrames {
     preamble: [u8; PREAMBLE],
@@ -58,6 +62,14 @@ pub struct SimpleRule {
 }
 
 impl SimpleRule {
+    /// After the distance come the places of the return address, unless that is fixed, and of the frame pointer.
+    pub fn of_frame(facts: &Facts, frame: &NewFrame) -> SimpleRule {
+        let saved = facts.link_register().iter().chain([facts.frame_pointer()]);
+        let places = saved.map_while(|register| frame.offset_of(facts.dwarf_number(register)));
+        let flags = IS_FROM_STACK_POINTER | if frame.is_signed { IS_SIGNED } else { 0 };
+        SimpleRule { flags, words: [frame.size].into_iter().chain(places).collect() }
+    }
+
     /// The rule while inserted code holds `depth` more bytes on the stack.
     pub fn deeper(&self, traits: Traits, depth: u16) -> SimpleRule {
         let mut rule = self.clone();
@@ -67,6 +79,13 @@ impl SimpleRule {
             *distance = distance.saturating_add(depth.into());
         }
         rule
+    }
+}
+
+impl Traits {
+    /// Whether rows have the words that [`SimpleRule::of_frame`] writes.
+    pub fn are_plain(self) -> bool {
+        self.style == 0
     }
 }
 

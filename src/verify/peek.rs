@@ -86,6 +86,10 @@ impl<'e> Examiner<'e> {
                 Flow::Next | Flow::Unknown | Flow::Nop | Flow::Mark | Flow::Probe => {
                     let is_involved = held.registers.iter().any(|(register, _)| insn.reads & register != 0);
                     held.step(&insn, if is_involved { self.moves_of(&insn) } else { &[] }, link, &mut peek);
+                    // A function that this one jumps to has its own use for those bytes.
+                    if let Some(Tracked::Stack(top)) = held.get(stack).filter(|_| link != 0) {
+                        held.slots.retain(|&(slot, _)| slot as i64 >= top as i64);
+                    }
                     pending.push((insn.end(), held));
                 }
             }

@@ -12,7 +12,7 @@ pub struct Summary {
     pub undecoded: usize,
     /// Checks that could be neither confirmed nor refuted.
     pub undecided: usize,
-    /// Long jumps whose register no known caller reads, and that rely on the ABI for all other callers.
+    /// Overwritten registers that no known code reads, and that rely on the ABI for all other code.
     pub assumed: usize,
 }
 
@@ -27,7 +27,7 @@ impl Summary {
         let Summary { undecoded, undecided, assumed, .. } = self;
         format!(
             "{undecoded} instructions were not decoded and {undecided} checks were undecided; \
-             {assumed} long jumps rely on the calling convention"
+             {assumed} overwritten registers rely on the calling convention"
         )
     }
 }

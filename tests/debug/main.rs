@@ -6,6 +6,7 @@ mod containers;
 mod cover;
 mod damage;
 mod duplicates;
+mod fast_paths;
 mod formats;
 mod gdb;
 mod inlining;

@@ -5,6 +5,7 @@ mod support;
 
 mod alignment;
 mod far;
+mod fast_paths;
 mod instrumentation;
 mod output;
 mod passes;

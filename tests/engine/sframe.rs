@@ -33,3 +33,28 @@ fn moved_functions_are_described_where_they_now_are() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_fast_path_has_rules_for_its_own_frame() -> Result<()> {
+    for arch in ["x86_64", "aarch64"] {
+        let shop = Workshop::new("sframe-fast-paths", arch, "gcc")?;
+        for option in ["instrument=profile", "profile=profile"] {
+            let mut gcc = compiler("gcc", arch, false);
+            gcc.current_dir(&shop.folder).args(Host::Gnu.hosted()).args([
+                "-O2",
+                "-Wa,--gsframe",
+                "-o",
+                "app",
+            ]);
+            gcc.arg(format!("{PROJECT}/tests/engine/programs/fast-paths.c"));
+            gcc.arg(format!("-Wl,--hotlink-{option},--hotlink-verify,--hotlink-report=report.json"))
+                .succeed()?;
+            shop.program("app").succeed()?;
+        }
+        let stats = &shop.report()?["stats"];
+        assert!(
+            stats["after"]["calls"].as_u64() < stats["before"]["calls"].as_u64().map(|calls| calls - 15_000)
+        );
+    }
+    Ok(())
+}

@@ -18,7 +18,7 @@ pub const COMPILERS: [&str; 2] = ["gcc", "clang"];
 
 /// To follow `-Wl,--hotlink-shuffle=SEED`, which runs none of them by itself.
 pub const EVERY_PASS: &str = ",--hotlink-inline-small-functions,--hotlink-plt,--hotlink-tail-duplication,\
-    --hotlink-keep-nops=false,--hotlink-simplify-conditional-tail-calls";
+    --hotlink-shrink-wrap,--hotlink-inline-fast-paths,--hotlink-keep-nops=false,--hotlink-simplify-conditional-tail-calls";
 
 /// Likewise. It has an effect only on x86-64.
 pub const NO_STUBS: &str = ",--hotlink-use-old-text";

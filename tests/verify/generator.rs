@@ -100,6 +100,9 @@ impl Generator {
                 ["h".into(), "h * 3 + k".into(), format!("fuel-- > 0 && h & 4 ? f{callee}(k, h) : h + 1")];
             return writeln!(self.text, "return {}; }}", self.random.pick(&bodies));
         }
+        if self.random.below(3) == 0 {
+            return self.fast_path();
+        }
         let has_computed_goto = self.random.below(4) == 0;
         for block in 0..blocks {
             writeln!(
@@ -116,6 +119,37 @@ impl Generator {
             writeln!(self.text, "{exit} }}")?;
         }
         writeln!(self.text, "return h ^ k; }}")
+    }
+
+    /// The rest of a function that keeps several values across its calls, but mostly makes none. Nothing takes the address
+    /// of its twin, which can therefore be inlined.
+    fn fast_path(&mut self) -> std::fmt::Result {
+        let values = 1 + self.random.below(7);
+        writeln!(self.text, "auto twin = [](word h, word k) __attribute__((noinline)) {{")?;
+        for value in 0..values {
+            let start = ["h".into(), "k".into(), format!("h * {} + k", 2 * value + 3), "trace".into()];
+            writeln!(self.text, "word v{value} = {};", self.random.pick(&start))?;
+        }
+        for _ in 0..1 + self.random.below(5) {
+            let (condition, callee) = (self.condition(), self.random.below(FUNCTIONS));
+            let [one, other] = [0; 2].map(|_| format!("v{}", self.random.below(values)));
+            let rare = format!("(h >> {} & 7) == 0 && fuel-- > 0", self.random.below(60));
+            let statements = [
+                format!("if ({rare}) {one} += f{callee}({other}, h);"),
+                format!("if ({rare}) {one} ^= rarely({other});"),
+                format!("if ({rare}) return f{callee}({one}, {other});"),
+                format!("if ({condition}) return {one} - {other};"),
+                format!("if ({condition}) {one} = {other} + (unsigned char)k; else {other} = (int){one};"),
+                format!("for (word n = {one} & 3; n; n--) {other} = {other} * 5 + n;"),
+                format!("{{ volatile word pair[2] = {{{one}, k}}; {other} += pair[h & 1]; }}"),
+            ];
+            writeln!(self.text, "{}", self.random.pick(&statements))?;
+        }
+        let sum: String = (0..values).map(|value| format!(" + (v{value} >> {value})")).collect();
+        writeln!(
+            self.text,
+            "return k{sum}; }};\nword first = twin(h, k); return first ^ twin(k + first, h); }}"
+        )
     }
 
     fn condition(&mut self) -> String {

@@ -8,6 +8,7 @@ mod effects;
 mod encode;
 mod fingerprint;
 mod micro;
+mod reframe;
 
 use std::ops::Range;
 
@@ -59,12 +60,19 @@ impl AArch64 {
             jump_scratch_once_saved: Registers::NONE,
             general_scratch: micro::GENERAL_SCRATCH,
             linkage_scratch: Registers::of(&[16, 17]),
+            preserved: Registers::of(&[19, 20, 21, 22, 23, 24, 25, 26, 27, 28, FP]),
+            expendable: Registers::of(&[9, 10, 11, 12, 13, 14, 15]),
+            expendable_arguments: Registers::NONE,
+            stack_padding: Registers::NONE,
+            stack_alignment: 16,
+            tls_descriptor: elf::R_AARCH64_TLSDESC,
             frame_registers: Registers::of(&[FP, SP]),
             plain_call: Transfer::Call(Register(LR as u8)),
             plain_returns: const { &[&RET.to_le_bytes()] },
             call_registers: Registers::of(&[LR, SP]),
             has_unwind_tables_by_default: true,
             dwarf_stack_pointer: gimli::AArch64::SP,
+            dwarf_numbers: &[],
             dwarf_preserved: &[
                 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 31, 72, 73, 74, 75, 76, 77, 78, 79,
             ],

@@ -40,7 +40,7 @@ pub(super) fn span(scatter: Scatter) -> u32 {
     scatter.iter().map(|&(_, len, position)| position + len).max().unwrap_or(0)
 }
 
-fn gather(word: u32, scatter: Scatter) -> u32 {
+pub(super) fn gather(word: u32, scatter: Scatter) -> u32 {
     scatter.iter().fold(0, |value, &(start, len, position)| value | field(word, start, len) << position)
 }
 

@@ -10,6 +10,7 @@ mod encode;
 mod fingerprint;
 mod format;
 mod micro;
+mod reframe;
 
 use std::ops::Range;
 
@@ -73,12 +74,20 @@ impl RiscV {
             jump_scratch_once_saved: Registers(0x0ffc_0200),
             general_scratch: micro::GENERAL_SCRATCH,
             linkage_scratch: Registers::of(&[T1]),
+            preserved: Registers::of(&[FP, 9, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27]),
+            // a2 to a7, and t2 to t6.
+            expendable: Registers::of(&[12, 13, 14, 15, 16, 17, 7, 28, 29, 30, 31]),
+            expendable_arguments: Registers::of(&[12, 13, 14, 15, 16, 17]),
+            stack_padding: Registers::NONE,
+            stack_alignment: 16,
+            tls_descriptor: elf::R_RISCV_TLSDESC,
             frame_registers: Registers::of(&[SP, FP]),
             plain_call: Transfer::Call(Register(RA as u8)),
             plain_returns: &[&[0x82, 0x80], &[0x67, 0x80, 0, 0]],
             call_registers: Registers::of(&[RA, SP]),
             has_unwind_tables_by_default: false,
             dwarf_stack_pointer: gimli::RiscV::SP,
+            dwarf_numbers: &[],
             dwarf_preserved: &[
                 2, 8, 9, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 40, 41, 50, 51, 52, 53, 54, 55, 56, 57, 58,
                 59,

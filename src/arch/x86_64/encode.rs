@@ -12,7 +12,7 @@ const CALL: u8 = 0xe8;
 const SHORT_BRANCH: u8 = 0x70;
 const INVERTED: u32 = 0x100;
 
-fn tests_counter(condition: Condition) -> bool {
+pub(super) fn tests_counter(condition: Condition) -> bool {
     condition.0 & 0xf0 != u32::from(SHORT_BRANCH)
 }
 

@@ -10,6 +10,7 @@ mod fingerprint;
 mod lengths;
 mod memo;
 mod micro;
+mod reframe;
 
 use std::ops::Range;
 
@@ -24,6 +25,7 @@ use crate::elf::Image;
 const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
 
 const RAX: u32 = 0;
+const RCX: u32 = 1;
 const RDX: u32 = 2;
 const RSP: u32 = 4;
 const RBP: u32 = 5;
@@ -57,14 +59,22 @@ static FACTS: Facts = Facts {
     has_thunks: false,
     jump_scratch: Registers::NONE,
     jump_scratch_once_saved: Registers::NONE,
-    general_scratch: Registers::of(&[RAX, 1, RDX, 6, 7, 8, 9, 10, 11]),
+    general_scratch: Registers::of(&[RAX, RCX, RDX, 6, 7, 8, 9, 10, 11]),
     linkage_scratch: Registers::NONE,
+    preserved: Registers::of(&[3, RBP, 12, 13, 14, 15]),
+    // Swift returns in r8 too.
+    expendable: Registers::of(&[6, 7, 9, 10, 11]),
+    expendable_arguments: Registers::of(&[6, 7, 9]),
+    stack_padding: Registers::of(&[RAX]),
+    stack_alignment: 8,
+    tls_descriptor: elf::R_X86_64_TLSDESC,
     frame_registers: Registers::of(&[RSP, RBP]),
     plain_call: Transfer::Call(Register(0)),
     plain_returns: &[&[0xc3], &[0xf3, 0xc3]],
     call_registers: Registers::of(&[RSP]),
     has_unwind_tables_by_default: true,
     dwarf_stack_pointer: gimli::X86_64::RSP,
+    dwarf_numbers: &[0, 2, 1, 3, 7, 6, 4, 5],
     dwarf_preserved: &[3, 6, 7, 12, 13, 14, 15],
     dwarf_vendor: gimli::Vendor::Default,
     mapping_symbols: None,

@@ -6,6 +6,7 @@ use std::ops::Range;
 use gimli::constants::*;
 
 use super::calls::survives_calls;
+use super::displaced;
 use super::inlined::{Additions, Named, claim, join, lead_with};
 use super::moves::Moves;
 use crate::debug::entry::{Entry, Location, Value};
@@ -76,6 +77,7 @@ impl<'m, 'f> Updater<'m, 'f> {
         'm: 'e,
     {
         let mut added = Vec::new();
+        self.list_locations(entry);
         entry.children.retain_mut(|child| {
             // It would skip new siblings.
             child.remove(DW_AT_sibling);
@@ -93,6 +95,17 @@ impl<'m, 'f> Updater<'m, 'f> {
         }
         entry.children.append(&mut added);
         self.attributes(entry)
+    }
+
+    /// A variable with one location for its whole scope needs a list, if that location may not hold in all new code.
+    fn list_locations(&self, scope: &mut Entry) {
+        let ranges: Vec<_> = scope.ranges().into();
+        if ranges.iter().any(|range| self.map.alters(range)) {
+            scope
+                .children
+                .iter_mut()
+                .for_each(|child| list_location(child, &ranges, self.additions.encoding));
+        }
     }
 
     /// Returns false for the site of a call that is gone.
@@ -181,7 +194,14 @@ impl<'m, 'f> Updater<'m, 'f> {
                 let is_own = matches!(piece.role, Role::Unmoved | Role::Moved);
                 let ends = [piece.old.start == start, piece.old.end == end];
                 let views = [0, 1].map(|side| location.views[side] * u64::from(is_own && ends[side]));
-                new.extend(holds.then(|| Location { range: piece.new, views, ..location.clone() }));
+                let (facts, encoding) = (self.moves.program.arch.facts(), self.additions.encoding);
+                self.map.for_each_alteration(piece.new.clone(), |range, alteration| {
+                    let expression =
+                        displaced::follow(facts, &location.expression, encoding, &alteration.own);
+                    let views = if range == piece.new { views } else { [0, 0] };
+                    let at = |expression| Location { range, views, expression, ..*location };
+                    new.extend(expression.filter(|_| holds).map(at));
+                });
             });
         }
         join(&mut new);
@@ -203,6 +223,28 @@ impl<'m, 'f> Updater<'m, 'f> {
         }
         functions.append(&mut self.additions.entries);
         (functions, self.additions.named)
+    }
+}
+
+/// An entry without code of its own, such as a pack of parameters, passes its scope on.
+fn list_location(entry: &mut Entry, scope: &[Range<u64>], encoding: gimli::Encoding) {
+    match (entry.tag, entry.get(DW_AT_location)) {
+        (DW_TAG_subprogram | DW_TAG_call_site | DW_TAG_GNU_call_site, _) => {}
+        (_, Some(Value::Expression(expression))) if displaced::may_be_displaced(expression, encoding) => {
+            let over = |range: &Range<u64>| Location {
+                range: range.clone(),
+                expression: expression.clone(),
+                ..Location::default()
+            };
+            entry.set(
+                DW_AT_location,
+                Value::Locations { list: scope.iter().map(over).collect(), has_views: false },
+            );
+        }
+        _ if entry.ranges().is_empty() => {
+            entry.children.iter_mut().for_each(|child| list_location(child, scope, encoding))
+        }
+        _ => {}
     }
 }
 

@@ -11,6 +11,7 @@ use gimli::Encoding;
 use gimli::constants::*;
 
 use super::calls::{Arguments, survives_calls};
+use super::displaced;
 use super::files::Files;
 use super::moves::Moves;
 use crate::base::sorted::merge;
@@ -173,8 +174,9 @@ impl<'m, 'f> Additions<'m, 'f> {
 
         let mut list = Vec::new();
         for (range, expression) in locations {
-            let Some(expression) = instance.arguments.substitute(expression, self.encoding) else { continue };
-            let is_lasting = survives_calls(&expression, self.encoding, self.moves.program);
+            let Some(whole) = instance.arguments.substitute(expression, self.encoding) else { continue };
+            let is_lasting = survives_calls(&whole, self.encoding, self.moves.program);
+            let (facts, encoding) = (self.moves.program.arch.facts(), self.encoding);
             instance.copy.for_each_piece(range, |piece| {
                 // The callee never expected to be looked at once its tail call had begun, or had returned.
                 let range = match piece.role {
@@ -185,7 +187,22 @@ impl<'m, 'f> Additions<'m, 'f> {
                     }
                     _ => return,
                 };
-                list.push(Location { range, expression: expression.clone(), ..Location::default() });
+                self.moves.map.for_each_alteration(range, |range, alteration| {
+                    // What stands for an entry value names the caller's registers.
+                    let expression = match whole == &expression[..] {
+                        true => displaced::follow(facts, &whole, encoding, &alteration.inlined),
+                        false => {
+                            displaced::follow(facts, &expression[..].into(), encoding, &alteration.inlined)
+                                .filter(|moved| moved[..] == expression[..])
+                                .and_then(|_| displaced::follow(facts, &whole, encoding, &alteration.own))
+                        }
+                    };
+                    list.extend(expression.map(|expression| Location {
+                        range,
+                        expression,
+                        ..Location::default()
+                    }));
+                });
             });
         }
         join(&mut list);

@@ -1,6 +1,7 @@
 //! Makes entries and line rows describe the output's code. All of it works on values, and none on bytes.
 
 mod calls;
+mod displaced;
 pub mod entries;
 pub mod files;
 pub mod inlined;

@@ -15,7 +15,7 @@ pub const HONOURED: &str = "\
     instrument instrumentation-file= instrumentation-file-append-pid conservative-instrumentation \
     reorder-blocks= reorder-functions= split-functions split-eh skip-funcs= skip-funcs-file= \
     align-blocks hugify inline-small-functions inline-all no-inline keep-nops plt= tail-duplication= \
-    simplify-conditional-tail-calls align-functions-max-bytes= enable-bat remove-symtab dyno-stats thread-count= no-threads";
+    frame-opt= simplify-conditional-tail-calls align-functions-max-bytes= enable-bat remove-symtab dyno-stats thread-count= no-threads";
 
 /// Flags that ask for what hotlink does anyway, or that only concern BOLT's own workings.
 pub const NEEDLESS: &str = "\
@@ -36,7 +36,7 @@ pub const TUNING: &str = "\
     lite-threshold-count= lite-threshold-pct= min-branch-clusters group-stubs hot-text hot-data \
     hot-functions-at-end split-strategy= split-threshold= split-align-threshold= stale-threshold= \
     equalize-bb-counts fix-block-counts fix-func-counts iterative-guess match-profile-with-function-hash \
-    frame-opt= frame-opt-rm-stores shrink-wrapping-threshold= reg-reassign use-aggr-reg-reassign \
+    frame-opt-rm-stores shrink-wrapping-threshold= reg-reassign use-aggr-reg-reassign \
     icf icp= icp-eliminate-loads icp-inline indirect-call-promotion= indirect-call-promotion-topn= \
     indirect-call-promotion-calls-topn= indirect-call-promotion-jump-tables-topn= \
     indirect-call-promotion-use-mispredicts inline-ap inline-memcpy \

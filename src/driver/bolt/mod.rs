@@ -89,6 +89,8 @@ fn options(flags: &Flags, input: &Path) -> Result<Options> {
     const TAIL_CALLS: &str = "simplify-conditional-tail-calls";
     options.passes = Passes {
         inline_small_functions: Some(inlines),
+        inline_fast_paths: Some(inlines),
+        shrink_wrap: Some(flags.is_on("frame-opt")),
         plt: Some(flags.is_on("plt")),
         tail_duplication: Some(flags.is_on("tail-duplication")),
         simplify_conditional_tail_calls: flags.last(TAIL_CALLS).map(|_| flags.is_on(TAIL_CALLS)),

@@ -45,10 +45,8 @@ impl Lowering<'_> {
     }
 
     /// The input is taken to be free of errata, so only an instruction with a new predecessor is at risk.
-    fn lead_in(&mut self, here: Here, insn: &Insn) {
-        if self.runs_on_at.is_some_and(|address| address != insn.address)
-            && self.program.arch.needs_lead_in(self.program.image.bytes_in(insn.range()))
-        {
+    fn lead_in(&mut self, here: Here, address: u64, bytes: &[u8]) {
+        if self.runs_on_at.is_some_and(|before| before != address) && self.program.arch.needs_lead_in(bytes) {
             self.push(Item::new(here.origin.as_new(), self.nop()), here.frame);
         }
     }
@@ -57,10 +55,10 @@ impl Lowering<'_> {
     fn lower_insn(&mut self, here: Here, insn: &Insn, operands: &[Operand]) -> Result<(), Reason> {
         if insn.flow == Flow::Call {
             let transfer = self.program.arch.transfer(self.program.image.bytes_in(insn.range()));
-            self.push_call(here, transfer, insn.target);
+            self.push_call(here, transfer, Target::of_transfer(self.program, insn.target));
             return Ok(());
         }
-        self.lead_in(here, insn);
+        self.lead_in(here, insn.address, self.program.image.bytes_in(insn.range()));
         let first = self.body.links.len();
         self.link(here, operands)?;
         match self.body.links.len() - first {
@@ -76,10 +74,10 @@ impl Lowering<'_> {
     }
 
     /// Instructions that follow each other in the input share an item. Those of a duplicate do not, so that the
-    /// duplicates of an instruction all have the same extent.
+    /// duplicates of an instruction all have the same extent. Nor do altered ones, since tables ask for an item's frame.
     fn copy(&mut self, here: Here) {
         let Here { origin, frame, .. } = here;
-        let can_extend = self.can_extend;
+        let can_extend = self.can_extend && frame.alteration.is_none();
         let part = self.part();
         let follows = |last: &&mut Item| {
             (last.origin.range().end, last.origin.inlined) == (origin.address, origin.inlined)
@@ -93,20 +91,37 @@ impl Lowering<'_> {
             self.runs_on_at = Some(origin.range().end);
         } else {
             self.push_step(here, Content::Copy);
-            self.can_extend = !self.graph[here.block].is_duplicate;
+            self.can_extend = !self.graph[here.block].is_duplicate && frame.alteration.is_none();
         }
     }
 
     fn lower_borrowed(
         &mut self,
         here: Here,
-        Borrowed { insn, operand, origin }: &Borrowed,
+        Borrowed { insn, operand, origin, bytes, side_entry }: &Borrowed,
     ) -> Result<(), Reason> {
         let operands = operand.as_slice();
         if insn.flow == Flow::Call {
-            self.push_call(here, self.program.arch.facts().plain_call, insn.target);
+            let side_entry = side_entry.zip(self.program.function_at(insn.target));
+            self.body.relies_on.extend(side_entry.map(|(_, callee)| callee));
+            let target = side_entry.map(|(number, callee)| Target::SideEntry(callee, number));
+            let target = target.unwrap_or(Target::of_transfer(self.program, insn.target));
+            self.push_call(here, self.program.arch.facts().plain_call, target);
+        } else if let Some(bytes) = bytes {
+            // With other registers it may trip an erratum even where it stood.
+            self.lead_in(here, u64::MAX, bytes);
+            let content = Content::Recoded {
+                index: self.body.recoded.len() as u32,
+                link: self.link_one(here, operands)?,
+            };
+            self.body.recoded.push(bytes.clone());
+            let is_duplicate = self.graph[here.block].is_duplicate;
+            self.push(
+                Item { size: insn.len.into(), is_duplicate, ..Item::new(here.origin, content) },
+                here.frame,
+            );
         } else if insn.is_call() || origin.range() != insn.range() {
-            self.lead_in(here, insn);
+            self.lead_in(here, insn.address, self.program.image.bytes_in(insn.range()));
             let link = self.link_one(here, operands)?;
             self.push_step(
                 here,
@@ -118,10 +133,9 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn push_call(&mut self, here: Here, transfer: Transfer, callee: u64) {
+    fn push_call(&mut self, here: Here, transfer: Transfer, target: Target) {
         let count = self.graph[here.block].count;
         self.weigh(count, count);
-        let target = Target::of_transfer(self.program, callee);
         self.push_step(here, Content::Transfer { transfer, target, scratch: None });
     }
 

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use super::pieces::{InlinedCopy, Piece, Pieces, Role};
 use crate::base::sorted::{self, merge};
+use crate::ir::Alteration;
 use crate::layout::Layout;
 use crate::program::Program;
 
@@ -15,6 +16,8 @@ pub struct AddressMap<'a> {
     fragments: Vec<(Range<u64>, usize)>,
     /// By body. Only the functions that a table names pay for theirs.
     pieces: Vec<OnceLock<Pieces>>,
+    /// The output code that has other registers or another frame than its origin, by address.
+    altered: Vec<(Range<u64>, &'a Alteration)>,
 }
 
 impl<'a> AddressMap<'a> {
@@ -27,7 +30,10 @@ impl<'a> AddressMap<'a> {
             }
         }
         fragments.sort_unstable_by_key(|(range, _)| range.start);
+        let mut altered: Vec<_> = layout.bodies.iter().flat_map(|body| body.altered_code()).collect();
+        altered.sort_unstable_by_key(|(range, _)| range.start);
         AddressMap {
+            altered,
             program,
             layout,
             fragments,
@@ -93,6 +99,27 @@ impl<'a> AddressMap<'a> {
         }
         merge(&mut cover);
         cover
+    }
+
+    /// Whether some of the output for a range of the input may be altered.
+    pub fn alters(&self, range: &Range<u64>) -> bool {
+        Self::is_live(range.start)
+            && self.parts_of(range).any(|(_, body)| !self.layout.bodies[body].alterations.is_empty())
+    }
+
+    /// Cuts a range of the output wherever its alteration changes.
+    pub fn for_each_alteration(&self, new: Range<u64>, mut visit: impl FnMut(Range<u64>, &Alteration)) {
+        let mut start = new.start;
+        for (range, alteration) in sorted::overlapping(&self.altered, &new, |(range, _)| range) {
+            if start < range.start {
+                visit(start..range.start, &Alteration::default());
+            }
+            start = range.end.min(new.end);
+            visit(range.start.max(new.start)..start, alteration);
+        }
+        if start < new.end {
+            visit(start..new.end, &Alteration::default());
+        }
     }
 
     /// What has taken the place of calls in some ranges.

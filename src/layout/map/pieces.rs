@@ -143,8 +143,7 @@ impl Builder<'_> {
     fn enter(&mut self, duplicate: Origin) {
         let Some(id) = duplicate.inlined else { return };
         let (inlined, address) = (*self.body.inlined.get(id), duplicate.address);
-        let start = self.program.function(inlined.callee).address();
-        if idle_path(self.program, start).any(|insn| insn.address == address) {
+        if idle_path(self.program, inlined.start).any(|insn| insn.address == address) {
             self.enter(inlined.call);
             let parent = self.level(inlined.call.inlined);
             let level = self.add_level(inlined, parent);
@@ -186,9 +185,9 @@ impl Builder<'_> {
         loop {
             let (mut pieces, call) = self.levels.pop().expect("the first level ends the loop");
             pieces.sort();
-            let Some((InlinedCall { call, callee }, parent)) = call else { return pieces };
+            let Some((InlinedCall { call, callee, start }, parent)) = call else { return pieces };
             let lowest = || pieces.within(&(0..u64::MAX)).map(|piece| piece.new.start).min();
-            let entry = pieces.arrival(self.program, self.program.function(callee).address()).or_else(lowest);
+            let entry = pieces.arrival(self.program, start).or_else(lowest);
             let copy = entry.map(|entry| InlinedCopy { call: call.range(), callee, entry, pieces });
             self.levels[parent].0.inlined.extend(copy);
         }

@@ -134,8 +134,8 @@ fn a_hashless_entry_block_and_its_self_edge_do_no_harm() {
 fn hlprof_keeps_its_encoding() {
     let profile = counts("1 f 4 0 [unknown] 0 1 300\n");
     let bytes = Format::Hlprof.write(&profile).unwrap();
-    assert_eq!(&bytes[..8], b"HLPROF\x01\0");
-    assert_eq!(&bytes[16..], b"\x01\x01f\0\x01\0\x04\xff\xff\xff\xff\x0f\0\xac\x02\x01\0\0\0");
+    assert_eq!(&bytes[..8], b"HLPROF\x02\0");
+    assert_eq!(&bytes[16..], b"\x01\x01f\0\x01\0\x04\xff\xff\xff\xff\x0f\0\xac\x02\x01\0\0\0\0");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 //!
 //! Each output instruction has an origin, so samples only need looking up. Branch records need more, because the
 //! output lacks some of the input's transfers: the jumps that layout made needless, and the calls and returns of
-//! inlined functions. Whenever control goes from one origin to another, the input's code is followed from the first
+//! inlined functions. Fast paths also lack prologues and copies. Whenever control goes from one origin to another, the input's code is followed from the first
 //! until it gets to the second, and the transfers on the way are counted again. New code, such as a stub or an
 //! added jump, is skipped: what leads into it is taken to lead to where it comes out.
 
@@ -154,7 +154,7 @@ impl<'a> Retracer<'a> {
             }
             _ if was_taken => {
                 let mut stack = stack.into();
-                self.follow(step_from(insn, &mut stack)?, stack, goal)
+                self.follow(self.step_from(insn, &mut stack)?, stack, goal)
             }
             _ => insn.continues().then_some(on).and_then(follow),
         }
@@ -165,7 +165,8 @@ impl<'a> Retracer<'a> {
         let (mut way, mut at) = (vec![first], first.to);
         // After a real call, the stack has more than the goal's own function knows of.
         while at != goal.address || !stack.ends_with(goal.stack) {
-            let step = step_from(self.input_insn(at).filter(|_| way.len() < LONGEST_WAY)?, &mut stack)?;
+            let step =
+                self.step_from(self.input_insn(at).filter(|_| way.len() < LONGEST_WAY)?, &mut stack)?;
             way.push(step);
             at = step.to;
         }
@@ -182,8 +183,9 @@ impl<'a> Retracer<'a> {
                 return Some(Place { address: span.input_address(address), stack: self.stack_of(span) });
             }
             let insn = self.output_insn(address)?;
-            address =
-                if insn.flow == Flow::Jump { insn.target } else { insn.continues().then(|| insn.end())? };
+            // A new call is a side exit.
+            let jumps = matches!(insn.flow, Flow::Jump | Flow::Call);
+            address = if jumps { insn.target } else { insn.continues().then(|| insn.end())? };
         }
         None
     }
@@ -195,11 +197,18 @@ impl<'a> Retracer<'a> {
     /// Where the input returns to, if moved code has a call before this output address.
     fn return_site(&self, address: u64) -> Option<Place<'a>> {
         let before = address.checked_sub(1)?;
-        let span = self.origins.span_at(before).filter(|span| !span.is_new())?;
+        let span = self.origins.span_at(before).filter(|span| span.input.start != 0)?;
         let call = self.last_insn(span.output.start, before).filter(Insn::is_call)?;
-        let (origin, stack) = (self.origin_of(span, call.address)?, self.stack_of(span));
-        if origin.is_call() {
-            return Some(Place { address: origin.end(), stack });
+        let stack = self.stack_of(span);
+        // A side exit belongs to the last byte of the call that it stands for.
+        let end = match span.is_new() {
+            true => Some(span.input.start + 1).filter(|_| stack.is_empty()),
+            false => {
+                Some(self.origin_of(span, call.address)?).filter(Insn::is_call).map(|origin| origin.end())
+            }
+        };
+        if let Some(address) = end {
+            return Some(Place { address, stack });
         }
         // It was the tail call of an inlined function.
         stack.split_last().map(|(&address, stack)| Place { address, stack })
@@ -228,19 +237,27 @@ impl<'a> Retracer<'a> {
         std::iter::successors(self.output_insn(first), |insn| self.output_insn(insn.end()))
             .find(|insn| insn.end() > last)
     }
-}
 
-/// Where an instruction leads, if it has no other effect and only one way to go.
-fn step_from(insn: Insn, stack: &mut Vec<u64>) -> Option<Step> {
-    let (to, is_taken) = match insn.flow {
-        Flow::Nop | Flow::Mark => (insn.end(), false),
-        Flow::Jump => (insn.target, true),
-        Flow::Call => {
-            stack.push(insn.end());
-            (insn.target, true)
-        }
-        Flow::Return => (stack.pop()?, true),
-        _ => return None,
-    };
-    Some(Step { from: insn.address, to, is_taken })
+    /// Where an instruction leads, if a pass may drop it.
+    fn step_from(&self, insn: Insn, stack: &mut Vec<u64>) -> Option<Step> {
+        let (to, is_taken) = match insn.flow {
+            Flow::Nop | Flow::Mark => (insn.end(), false),
+            Flow::Next
+                if self
+                    .arch
+                    .frame_op(self.origins.code_from(insn.address)?.get(..insn.len.into())?)
+                    .is_some() =>
+            {
+                (insn.end(), false)
+            }
+            Flow::Jump => (insn.target, true),
+            Flow::Call => {
+                stack.push(insn.end());
+                (insn.target, true)
+            }
+            Flow::Return => (stack.pop()?, true),
+            _ => return None,
+        };
+        Some(Step { from: insn.address, to, is_taken })
+    }
 }

@@ -1,6 +1,8 @@
 //! What each ISA provides.
 
+use super::convention::Convention;
 use super::dispatch::{Dispatch, History};
+use super::form::Form;
 use super::insn::{Insn, Move, Operand, Partner, Registers, Usage};
 use super::text::Text;
 use crate::verify::both::Both;
@@ -32,6 +34,10 @@ pub trait InsnDecoder {
     fn stack_pointer(&self) -> Registers;
 
     fn frame_pointer(&self) -> Registers;
+
+    fn convention(&self) -> &'static Convention;
+
+    fn form(&self, image: &ElfFile, insn: &Insn) -> Option<Form>;
 
     /// The copies, additions, loads and stores that an instruction amounts to, as far as they are simple.
     fn moves(&self, text: &Text) -> Vec<Move>;

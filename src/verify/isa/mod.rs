@@ -4,8 +4,10 @@
 //! decoder asks it once about an encoding and remembers the answer.
 
 mod aarch64;
+mod convention;
 mod decoder;
 mod dispatch;
+mod form;
 mod insn;
 mod memo;
 pub mod probe;
@@ -20,6 +22,7 @@ pub use decoder::InsnDecoder;
 pub use dispatch::{Dispatch, History};
 pub use insn::{Flow, Insn, Move, Operand, Partner, Registers, Usage, each_register};
 pub use relocation::{Stored, stored_by};
+pub use text::Text;
 
 pub type NewDecoder = fn() -> Box<dyn InsnDecoder>;
 

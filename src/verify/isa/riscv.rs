@@ -5,7 +5,9 @@ use capstone::arch::riscv::{ArchExtraMode, ArchMode};
 use capstone::arch::{BuildsCapstone, BuildsCapstoneExtraMode};
 use object::elf;
 
+use super::convention::{Convention, IN_ORDER};
 use super::decoder::{InsnDecoder, ProbeForms};
+use super::form::Form;
 use super::insn::{Flow, Insn, Move, Operand, Partner, Registers, Usage};
 use super::memo::Memo;
 use super::text::{self, Text, shape};
@@ -41,6 +43,17 @@ static PROBES: ProbeForms = ProbeForms {
     thunk_registers: 0,
 };
 
+static CONVENTION: Convention = Convention {
+    preserved: 0x0ffc_0300,
+    link: RA,
+    second_link: 1 << 5,
+    // t2, a2 to a7, and t3 to t6.
+    expendable: 0xf003_f080,
+    arguments: SYSTEM_CALL_ARGUMENTS,
+    padding: 0,
+    dwarf_numbers: IN_ORDER,
+};
+
 pub struct RiscV {
     capstone: Capstone,
     memo: Memo,
@@ -64,7 +77,10 @@ impl RiscV {
             let raw = Insn { len, shape: u32::from_le_bytes(word).into(), ..Insn::default() };
             match Text::read(capstone, &word, 0) {
                 Some(text) => classify(&text, raw),
-                None => Insn { flow: Flow::Unknown, ..raw },
+                None => Insn {
+                    flow: Flow::Unknown,
+                    ..arithmetic(raw.shape as u32).map_or(raw, |text| classify(&text, raw))
+                },
             }
         })
     }
@@ -72,6 +88,41 @@ impl RiscV {
 
 fn register(word: &str) -> Option<Registers> {
     NAMES.iter().position(|&name| name == word).map(|number| 1 << number & !1)
+}
+
+/// Capstone lacks the arithmetic of later extensions, but that has its registers where all other does.
+fn arithmetic(word: u32) -> Option<Text> {
+    let fields: &[u32] = match word & 0x7f {
+        0x13 | 0x1b => &[7, 15],
+        0x33 | 0x3b => &[7, 15, 20],
+        _ => return None,
+    };
+    let names: Vec<_> = fields.iter().map(|start| NAMES[(word >> start & 31) as usize]).collect();
+    let rest = fields.iter().fold(word, |rest, start| rest & !(31 << start));
+    Some(Text { mnemonic: format!("op.{rest:x}"), operands: names.join(", ") })
+}
+
+/// Spells a compressed instruction or an alias as the one that it stands for.
+fn in_full(text: Text) -> Text {
+    let mnemonic = text.mnemonic.trim_start_matches("c.");
+    let (first, rest) = text.operands.split_once(", ").unwrap_or_default();
+    let (mnemonic, operands) = match mnemonic {
+        "mv" => ("addi", format!("{}, 0", text.operands)),
+        "sext.w" => ("addiw", format!("{}, 0", text.operands)),
+        "li" => ("addi", format!("{first}, zero, {rest}")),
+        "addi4spn" => ("addi", text.operands.clone()),
+        "lwsp" | "ldsp" | "swsp" | "sdsp" | "fldsp" | "fsdsp" => {
+            (&mnemonic[..mnemonic.len() - 2], text.operands.clone())
+        }
+        "add" | "addi" | "addiw" | "addw" | "sub" | "subw" | "and" | "andi" | "or" | "xor" | "slli"
+        | "srli" | "srai"
+            if text.mnemonic.starts_with("c.") =>
+        {
+            (mnemonic, format!("{first}, {}", text.operands))
+        }
+        _ => (mnemonic, text.operands.clone()),
+    };
+    Text { mnemonic: mnemonic.into(), operands }
 }
 
 fn simple_move(text: &Text) -> Option<Move> {
@@ -187,6 +238,15 @@ impl InsnDecoder for RiscV {
 
     fn frame_pointer(&self) -> Registers {
         1 << 8
+    }
+
+    fn convention(&self) -> &'static Convention {
+        &CONVENTION
+    }
+
+    fn form(&self, image: &ElfFile, insn: &Insn) -> Option<Form> {
+        let text = self.text(image, insn.address).or_else(|| arithmetic(insn.shape as u32))?;
+        Some(Form::new(&in_full(text), insn, OPPOSITES, |name| Some((register(name)?, 'x'))))
     }
 
     fn moves(&self, text: &Text) -> Vec<Move> {

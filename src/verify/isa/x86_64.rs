@@ -5,7 +5,9 @@ use capstone::arch::BuildsCapstone;
 use capstone::arch::x86::ArchMode;
 use capstone::{Capstone, RegId};
 
+use super::convention::Convention;
 use super::decoder::{InsnDecoder, ProbeForms};
+use super::form::Form;
 use super::insn::{Flow, Insn, Move, Operand, Registers, Usage};
 use super::text::{Text, number, shape};
 use crate::verify::read::{ElfFile, sign_extend};
@@ -49,10 +51,21 @@ static PROBES: ProbeForms = ProbeForms {
     thunk_registers: 0,
 };
 
+static CONVENTION: Convention = Convention {
+    preserved: 0xf028,
+    link: 0,
+    second_link: 0,
+    // rsi, rdi and r9 to r11.
+    expendable: 0xec0,
+    arguments: 0x3c7,
+    padding: 1,
+    dwarf_numbers: &[0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15],
+};
+
 #[derive(Clone, Copy, Default)]
-struct Form {
+struct Pattern {
     insn: Insn,
-    /// How many bytes are the same in all instructions of this form.
+    /// How many bytes are the same in all instructions of this pattern.
     key_len: u8,
     /// The offset, size and usage of the displacement and of the immediate.
     fields: [Option<(u8, u8, Usage)>; 2],
@@ -60,33 +73,33 @@ struct Form {
 
 pub struct X86_64 {
     capstone: Capstone,
-    /// A trie over keys. An entry is 0, a node's index, or the complement of a form's index.
+    /// A trie over keys. An entry is 0, a node's index, or the complement of a pattern's index.
     nodes: Vec<[i32; 256]>,
-    forms: Vec<Form>,
+    patterns: Vec<Pattern>,
 }
 
 impl X86_64 {
     pub fn new() -> Self {
         let capstone = Capstone::new().x86().mode(ArchMode::Mode64).detail(true).build();
-        X86_64 { capstone: capstone.expect("x86 is built in"), nodes: vec![[0; 256]], forms: Vec::new() }
+        X86_64 { capstone: capstone.expect("x86 is built in"), nodes: vec![[0; 256]], patterns: Vec::new() }
     }
 
-    fn form(&mut self, bytes: &[u8; 16]) -> &Form {
+    fn pattern(&mut self, bytes: &[u8; 16]) -> &Pattern {
         let mut node = 0;
         for &byte in bytes {
             match self.nodes[node][usize::from(byte)] {
                 0 => break,
                 next @ 1.. => node = next as usize,
-                form => return &self.forms[!form as usize],
+                pattern => return &self.patterns[!pattern as usize],
             }
         }
-        let form = self.ask_capstone(bytes).unwrap_or_else(|| unknown(bytes));
-        self.remember(&bytes[..form.key_len.into()]);
-        self.forms.push(form);
-        &self.forms[self.forms.len() - 1]
+        let pattern = self.ask_capstone(bytes).unwrap_or_else(|| unknown(bytes));
+        self.remember(&bytes[..pattern.key_len.into()]);
+        self.patterns.push(pattern);
+        &self.patterns[self.patterns.len() - 1]
     }
 
-    /// Makes `key` lead to the next form.
+    /// Makes `key` lead to the next pattern.
     fn remember(&mut self, key: &[u8]) {
         let Some((&last, path)) = key.split_last() else { return };
         let mut node = 0;
@@ -97,16 +110,16 @@ impl X86_64 {
             }
             node = self.nodes[node][usize::from(byte)] as usize;
         }
-        self.nodes[node][usize::from(last)] = !(self.forms.len() as i32);
+        self.nodes[node][usize::from(last)] = !(self.patterns.len() as i32);
     }
 
-    fn ask_capstone(&self, bytes: &[u8; 16]) -> Option<Form> {
+    fn ask_capstone(&self, bytes: &[u8; 16]) -> Option<Pattern> {
         let insns = self.capstone.disasm_count(bytes, 0, 1).ok()?;
         let (raw, text) = (insns.first()?, Text::read(&self.capstone, bytes, 0)?);
         if text.is_any(&["ud0", "ud1", "ud2b"]) {
             // Capstone leaves out their operands, in which clang says which check has failed.
-            let form = unknown(bytes);
-            return Some(Form { insn: Insn { flow: Flow::Trap, ..form.insn }, ..form });
+            let pattern = unknown(bytes);
+            return Some(Pattern { insn: Insn { flow: Flow::Trap, ..pattern.insn }, ..pattern });
         }
         let detail = self.capstone.insn_detail(raw).ok()?;
         let encoding = detail.arch_detail().x86()?.encoding();
@@ -152,7 +165,7 @@ impl X86_64 {
             [8, 4].into_iter().find(|&size| end - start >= size).map(|size| (start, size, usage))
         };
         let fields = [field(displacement, immediate, usage), field(immediate, len, Usage::Constant)];
-        Some(Form { insn, key_len: displacement, fields })
+        Some(Pattern { insn, key_len: displacement, fields })
     }
 }
 
@@ -188,6 +201,9 @@ fn correct_effects(insn: &mut Insn, text: &Text, mnemonic: &str) {
         || ["xor", "sub"].contains(&mnemonic) && words.len() == 2 && words[0] == words[1]
     {
         insn.reads = 0;
+    }
+    if ["test", "cmp", "bt"].contains(&mnemonic) {
+        (insn.writes, insn.updates) = (insn.writes & FLAGS, 0);
     }
     if mnemonic == "syscall" {
         insn.reads |= SYSTEM_CALL_ARGUMENTS;
@@ -256,7 +272,7 @@ fn moves(text: &Text) -> Vec<Move> {
 
 /// Capstone lacks many AVX-512 instructions and some recent ones. All have a ModRM byte, which gives their
 /// length and their pc-relative operand.
-fn unknown(bytes: &[u8; 16]) -> Form {
+fn unknown(bytes: &[u8; 16]) -> Pattern {
     let is_prefix = |byte: &&u8| matches!(byte, 0x2e | 0x3e | 0x40..=0x4f | 0x64..=0x67 | 0xf0 | 0xf2 | 0xf3);
     let start = bytes[..4].iter().take_while(is_prefix).count();
     let (map, opcode) = match bytes[start..] {
@@ -267,7 +283,10 @@ fn unknown(bytes: &[u8; 16]) -> Form {
         [0x0f, 0x3a, ..] => (3, start + 2),
         [0x0f, ..] => (1, start + 1),
         _ => {
-            return Form { insn: Insn { len: 1, flow: Flow::Unknown, ..Insn::default() }, ..Form::default() };
+            return Pattern {
+                insn: Insn { len: 1, flow: Flow::Unknown, ..Insn::default() },
+                ..Pattern::default()
+            };
         }
     };
     let (mode, memory) = (bytes[opcode + 1] >> 6, bytes[opcode + 1] & 7);
@@ -282,7 +301,7 @@ fn unknown(bytes: &[u8; 16]) -> Form {
     let key_len = opcode as u8 + 2 + u8::from(has_sib);
     let len = (key_len + displacement + u8::from(has_immediate)).min(15).into();
     let relative = Some((key_len, 4, Usage::Access)).filter(|_| (mode, memory) == (0, 5));
-    Form { insn: Insn { len, flow: Flow::Unknown, ..Insn::default() }, key_len, fields: [relative, None] }
+    Pattern { insn: Insn { len, flow: Flow::Unknown, ..Insn::default() }, key_len, fields: [relative, None] }
 }
 
 impl InsnDecoder for X86_64 {
@@ -292,21 +311,22 @@ impl InsnDecoder for X86_64 {
             .first_chunk()
             .copied()
             .unwrap_or_else(|| std::array::from_fn(|index| memory.get(index).copied().unwrap_or(0)));
-        let form = self.form(&bytes);
-        let mut insn = Insn { address, ..form.insn };
+        let pattern = self.pattern(&bytes);
+        let mut insn = Insn { address, ..pattern.insn };
         if usize::from(insn.len) > memory.len() {
             return Insn::missing(address);
         }
         let all = u128::from_le_bytes(bytes);
         let signed = |start: u8, size: u8| sign_extend((all >> (8 * start)) as u64, 8 * u32::from(size));
         if insn.is_direct() {
-            insn.target =
-                insn.end().wrapping_add(signed(form.key_len, (insn.len as u8 - form.key_len).clamp(1, 4)));
+            insn.target = insn
+                .end()
+                .wrapping_add(signed(pattern.key_len, (insn.len as u8 - pattern.key_len).clamp(1, 4)));
             return insn;
         }
         insn.shape = all & ((1 << (8 * insn.len)) - 1);
-        insn.has_payload = insn.flow == Flow::Nop && insn.shape >> (8 * form.key_len) != 0;
-        for (index, &(offset, size, usage)) in form.fields.iter().flatten().enumerate() {
+        insn.has_payload = insn.flow == Flow::Nop && insn.shape >> (8 * pattern.key_len) != 0;
+        for (index, &(offset, size, usage)) in pattern.fields.iter().flatten().enumerate() {
             let origin = if usage == Usage::Constant { 0 } else { insn.end() };
             let value = origin.wrapping_add(signed(offset, size));
             insn.operands[index] = Some(Operand { usage, value, offset });
@@ -329,6 +349,25 @@ impl InsnDecoder for X86_64 {
 
     fn frame_pointer(&self) -> Registers {
         RBP
+    }
+
+    fn convention(&self) -> &'static Convention {
+        &CONVENTION
+    }
+
+    fn form(&self, image: &ElfFile, insn: &Insn) -> Option<Form> {
+        let sized = |name: &str| {
+            let size = match name.as_bytes() {
+                [b'r', .., size @ (b'd' | b'w' | b'b')] => *size,
+                [b'r', ..] => b'q',
+                [b'e', ..] => b'd',
+                [.., b'l'] => b'b',
+                [.., b'h'] => b'h',
+                _ => b'w',
+            };
+            Some((register(name)?.0, char::from(size)))
+        };
+        Some(Form::new(&self.text(image, insn.address)?, insn, OPPOSITES, sized))
     }
 
     fn moves(&self, text: &Text) -> Vec<Move> {

@@ -36,11 +36,28 @@ pub struct Frames<'a> {
     index: Vec<(Range<u64>, usize)>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Rules {
     /// How to find the caller's stack pointer and address, and whether that address is signed.
     pub caller: u64,
     pub registers: u64,
+}
+
+/// Rules that only say where on the stack things are. Registers go by their DWARF numbers.
+pub struct SavedRegisters {
+    /// The caller's stack pointer is this register plus the offset.
+    pub base: u16,
+    pub offset: i64,
+    /// From there, in the order of the registers.
+    pub offsets: Vec<(u16, i64)>,
+    pub return_register: u16,
+    pub is_signed: bool,
+}
+
+impl SavedRegisters {
+    pub fn offset_of(&self, register: u16) -> Option<i64> {
+        self.offsets.iter().find(|saved| saved.0 == register).map(|saved| saved.1)
+    }
 }
 
 /// One FDE, evaluated.
@@ -213,6 +230,31 @@ impl<'a> Frames<'a> {
         Ok(rows)
     }
 
+    fn saved(&self, address: u64) -> Option<SavedRegisters> {
+        let (fde, mut context) =
+            (self.fde(self.position(address)?)?, gimli::UnwindContext::<usize, Storage>::new_in());
+        let row = fde.unwind_info_for_address(&self.section, &self.bases, &mut context, address).ok()?;
+        let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };
+        let (mut offsets, mut is_signed) = (Vec::new(), false);
+        for (register, rule) in row.registers() {
+            match *rule {
+                RegisterRule::Offset(offset) => offsets.push((register.0, offset)),
+                RegisterRule::Constant(state) => is_signed = state != 0,
+                RegisterRule::SameValue => {}
+                _ => return None,
+            }
+        }
+        offsets.sort_unstable();
+        let return_register = fde.cie().return_address_register().0;
+        (!self.letters.contains(&(fde.cie().offset(), b'S'))).then_some(SavedRegisters {
+            base: register.0,
+            offset,
+            offsets,
+            return_register,
+            is_signed,
+        })
+    }
+
     /// Whether the search table that `PT_GNU_EH_FRAME` names lists exactly the FDEs.
     pub fn has_right_search_table(&self, image: &ElfFile) -> bool {
         let check = || {
@@ -239,11 +281,12 @@ pub struct Unwinder<'u> {
     frames: &'u Frames<'u>,
     known: HashMap<usize, Rc<FrameRules>>,
     last: Option<Rc<FrameRules>>,
+    saved: HashMap<Rules, Option<Rc<SavedRegisters>>>,
 }
 
 impl<'u> Unwinder<'u> {
     pub fn new(image: &'u ElfFile<'u>, frames: &'u Frames<'u>) -> Self {
-        Unwinder { image, frames, known: HashMap::default(), last: None }
+        Unwinder { image, frames, known: HashMap::default(), last: None, saved: HashMap::default() }
     }
 
     pub fn frame(&mut self, address: u64) -> Option<&FrameRules> {
@@ -265,6 +308,11 @@ impl<'u> Unwinder<'u> {
 
     pub fn rules(&mut self, address: u64) -> Option<Rules> {
         self.frame(address)?.rules(address)
+    }
+
+    pub fn saved(&mut self, address: u64) -> Option<Rc<SavedRegisters>> {
+        let rules = self.rules(address)?;
+        self.saved.entry(rules).or_insert_with(|| self.frames.saved(address).map(Rc::new)).clone()
     }
 }
 

@@ -10,7 +10,7 @@ mod tiles;
 
 pub use dynamic::{DynamicArray, RELOCATION_SIZE, relocation_records};
 pub use file::{ElfFile, Relocation, Section, Segment, within};
-pub use frames::{EhFrameBytes, Frames, Unwinder};
+pub use frames::{EhFrameBytes, Frames, Rules, SavedRegisters, Unwinder};
 pub use numbers::{digest, little_endian, sign_extend};
-pub use sframe::StackTraceTable;
+pub use sframe::{StackTraceTable, TraceRule};
 pub use tiles::{Tile, Tiles};

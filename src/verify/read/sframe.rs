@@ -27,8 +27,15 @@ type Input<'a> = EndianSlice<'a, LittleEndian>;
 
 #[derive(Default)]
 pub struct StackTraceTable {
-    /// Stretches of code by address, each with a digest of its rule.
-    pub rows: Vec<(Range<u64>, u64)>,
+    /// Stretches of code by address, each with its rule.
+    pub rows: Vec<(Range<u64>, TraceRule)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct TraceRule {
+    digest: u64,
+    /// From the stack pointer to the caller's, if the rule counts from that.
+    pub distance: Option<i64>,
 }
 
 /// What the table says about one function.
@@ -52,7 +59,7 @@ impl StackTraceTable {
         Some(StackTraceTable { rows })
     }
 
-    pub fn rule(&self, address: u64) -> Option<u64> {
+    pub fn rule(&self, address: u64) -> Option<TraceRule> {
         let (range, rule) =
             self.rows[..self.rows.partition_point(|(range, _)| range.start <= address)].last()?;
         range.contains(&address).then_some(*rule)
@@ -63,7 +70,7 @@ fn after(mut input: Input, offset: u32) -> Option<Input> {
     input.skip(offset as usize).ok().map(|()| input)
 }
 
-fn read_rows(table: Input, address: u64) -> Option<Vec<(Range<u64>, u64)>> {
+fn read_rows(table: Input, address: u64) -> Option<Vec<(Range<u64>, TraceRule)>> {
     let mut header = table;
     let (magic, [version, flags, _abi, fixed_frame_pointer, fixed_return_address, extra]) =
         (header.read_u16().ok()?, header.read_u8_array::<[u8; 6]>().ok()?);
@@ -111,7 +118,7 @@ impl<'a> Descriptor<'a> {
         Some(Descriptor { range, flags, style, row_count, rows })
     }
 
-    fn add_rows(mut self, fixed_offsets: (u8, u8), all: &mut Vec<(Range<u64>, u64)>) -> Option<()> {
+    fn add_rows(mut self, fixed_offsets: (u8, u8), all: &mut Vec<(Range<u64>, TraceRule)>) -> Option<()> {
         let mut rows = Vec::new();
         for _ in 0..self.row_count {
             let offset = little_endian(&self.rows.split(1 << (self.flags & 3)).ok()?);
@@ -122,12 +129,17 @@ impl<'a> Descriptor<'a> {
                 words.chunks(size).map(|word| sign_extend(little_endian(word), 8 * size as u32)).collect();
             let flags = self.flags
                 & if info & IS_SIGNED != 0 { IS_SIGNAL_FRAME | HAS_SECOND_KEY } else { IS_SIGNAL_FRAME };
-            let rule = digest((info & (IS_SIGNED | 1), words, flags, self.style, fixed_offsets));
+            let distance =
+                words.first().filter(|_| info & 1 != 0 && self.style == 0).map(|&word| word as i64);
+            let rule = TraceRule {
+                digest: digest((info & (IS_SIGNED | 1), words, flags, self.style, fixed_offsets)),
+                distance,
+            };
             rows.push((self.range.start.saturating_add(offset).min(self.range.end), rule));
         }
         if self.flags & ROWS_REPEAT != 0 {
             // Only a PLT has such rows. It never moves, so they count as one.
-            rows = vec![(self.range.start, digest(&rows))];
+            rows = vec![(self.range.start, TraceRule { digest: digest(&rows), distance: None })];
         }
         let ends = rows.iter().skip(1).map(|&(start, _)| start).chain([self.range.end]);
         all.extend(rows.iter().zip(ends).map(|(&(start, rule), end)| (start..end, rule)));

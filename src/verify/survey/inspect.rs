@@ -13,6 +13,8 @@ use crate::verify::rewrite::Rewrite;
 pub struct Inspection {
     pub is_changed: bool,
     pub is_vacated: bool,
+    /// What is wrong with it, unless it turns out to be vacated.
+    pub fault: Option<Mismatch>,
     pub jumps_indirectly: bool,
     pub may_hold_data: bool,
     pub overwritten: Vec<Overwritten>,
@@ -40,13 +42,15 @@ pub struct Exit {
 pub fn tile(rewrite: &Rewrite, decoder: &mut dyn InsnDecoder, tile: &Tile) -> Result<Inspection, Mismatch> {
     let is_changed = rewrite.images.map(|image| image.bytes(&tile.range)).differ();
     // Another function there may happen to look the same.
-    if !rewrite.images.new.has_reclaimed(tile.range.start)
-        && let Some(inspection) = compare(rewrite, decoder, tile, is_changed)?
-    {
-        return Ok(inspection);
-    }
+    let compared = (!rewrite.images.new.has_reclaimed(tile.range.start))
+        .then(|| compare(rewrite, decoder, tile, is_changed));
+    let fault = match compared {
+        Some(Ok(Some(inspection))) => return Ok(inspection),
+        Some(Err(fault)) => Some(fault),
+        _ => None,
+    };
     let old = compare(rewrite, decoder, tile, false)?.unwrap_or_default();
-    Ok(Inspection { is_changed, is_vacated: true, found: Obligations::default(), ..old })
+    Ok(Inspection { is_changed, is_vacated: fault.is_none(), fault, found: Obligations::default(), ..old })
 }
 
 /// Gives `None` if the tile is vacated.

@@ -64,6 +64,7 @@ impl Survey {
             survey.calls.extend(tile.calls);
             survey.overwritten.extend(tile.overwritten);
             if !survey.is_vacated[index] {
+                tile.fault.map_or(Ok(()), Err)?;
                 survey.misread.extend(tile.may_hold_data.then_some(index));
                 found.absorb(tile.found);
             }

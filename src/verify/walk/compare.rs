@@ -10,7 +10,7 @@ use crate::verify::mismatch::Mismatch;
 use crate::verify::unwinding::{RULES_DIFFER, STACK_TRACE_DIFFERS};
 
 pub const INSTRUCTIONS_DIFFER: &str = "the instructions differ";
-const LIVE_REGISTER: &str = "a live register is overwritten";
+pub const LIVE_REGISTER: &str = "a live register is overwritten";
 
 impl Walker<'_, '_> {
     /// Checks a pair of real instructions. Returns them, with a widened form as one.
@@ -88,6 +88,9 @@ impl Walker<'_, '_> {
             Need::Dead => {}
             Need::Unknown | Need::Escapes if overwritten & !set_aside == 0 => self.found.summary.assumed += 1,
             Need::Unknown => self.found.summary.undecided += 1,
+            Need::Read if overwritten & !set_aside == 0 && self.reads_only_junk(overwritten, at.old) => {
+                self.found.summary.assumed += 1;
+            }
             Need::Escapes | Need::Read => return Err(Mismatch::at(at, LIVE_REGISTER)),
         }
         Ok(())
@@ -103,7 +106,7 @@ impl Walker<'_, '_> {
         Ok(())
     }
 
-    pub fn check_unwinding(&mut self, insns: Both<&Insn>) -> Result<(), Mismatch> {
+    fn check_unwinding(&mut self, insns: Both<&Insn>) -> Result<(), Mismatch> {
         let (at, last) = (insns.map(|insn| insn.address), insns.map(|insn| insn.end() - 1));
         let traces = self.rewrite.stack_traces;
         if traces.old.rule(at.old).is_some_and(|rule| Some(rule) != traces.new.rule(at.new)) {
@@ -117,6 +120,14 @@ impl Walker<'_, '_> {
         if rules.is_some() && (rules != new.rules(at.new) || old.rules(last.old) != new.rules(last.new)) {
             return Err(Mismatch::at(at, RULES_DIFFER));
         }
+        self.check_handler(insns)
+    }
+
+    pub fn check_handler(&mut self, insns: Both<&Insn>) -> Result<(), Mismatch> {
+        let (at, last) = (insns.map(|insn| insn.address), insns.map(|insn| insn.end() - 1));
+        let Some((old, new)) = self.unwinders.old.frame(at.old).zip(self.unwinders.new.frame(at.new)) else {
+            return Ok(());
+        };
         if old.sites.is_none() && new.sites.is_none() || insns.old.flow == Flow::Branch {
             return Ok(());
         }

@@ -1,10 +1,12 @@
 //! Follows a claim along straight-line code, up to the next branch.
 
+use super::compare::LIVE_REGISTER;
 use super::state::{Walker, successors};
 use crate::verify::both::Both;
 use crate::verify::claim::{Claim, MovedCall};
 use crate::verify::isa::Flow;
 use crate::verify::mismatch::Mismatch;
+use crate::verify::unwinding::{RULES_DIFFER, STACK_TRACE_DIFFERS};
 
 impl Walker<'_, '_> {
     pub fn drain(&mut self) -> Result<(), Mismatch> {
@@ -29,17 +31,38 @@ impl Walker<'_, '_> {
         holds
     }
 
+    /// Follows a run of pairs again, which has ended in a mismatch. The later ones are no longer on their way to a proof.
+    fn start_over(&mut self, run: &[Both<u64>], mismatch: Mismatch) -> Result<(), Mismatch> {
+        run.iter().filter(|&&at| at != run[0]).for_each(|at| _ = self.walk.seen.remove(at));
+        self.follow_apart(run[0], Some(mismatch))
+    }
+
     fn follow(&mut self, mut claim: Claim, mut is_own: bool) -> Result<(), Mismatch> {
-        let (origin, mut previous) = (claim.from, None);
+        // The pairs since the last call. A prologue may start as it did, and go on differently.
+        let (origin, mut previous, mut run) = (claim.from, None, Vec::new());
         loop {
-            let Some(insns) = self.arrive(claim, is_own, previous)? else { return Ok(()) };
-            let is_inlined = insns.old.flow == Flow::Call && insns.new.flow != Flow::Call;
-            if is_inlined {
-                return self
-                    .follow_inlined(insns.old, insns.new.address)
-                    .map_err(|mismatch| mismatch.from(origin));
+            let insns = match self.arrive(claim, is_own, previous) {
+                Ok(Some(insns)) => insns,
+                Err(mismatch)
+                    if is_own
+                        && [LIVE_REGISTER, RULES_DIFFER, STACK_TRACE_DIFFERS].contains(&mismatch.cause) =>
+                {
+                    run.push(claim.at);
+                    return self.start_over(&run, mismatch);
+                }
+                ended => return ended.map(drop),
+            };
+            let here = insns.map(|insn| insn.address);
+            run.push(here);
+            if insns.old.flow == Flow::Call && insns.new.flow != Flow::Call {
+                return self.follow_apart(here, None).map_err(|mismatch| mismatch.from(origin));
             }
-            let insns = self.compare(insns).map_err(|mismatch| mismatch.from(origin))?;
+            let insns = match self.compare(insns) {
+                Ok(insns) => insns,
+                Err(mismatch) => {
+                    return self.start_over(&run, mismatch).map_err(|mismatch| mismatch.from(origin));
+                }
+            };
             let (Both { old, new }, site, next) =
                 (insns, insns.map(|insn| insn.address), insns.map(|insn| insn.end()));
             match old.flow {
@@ -56,6 +79,7 @@ impl Walker<'_, '_> {
             }
             (claim, is_own, previous) = (Claim::direct(next, site), true, Some(old.flow));
             if old.is_call() {
+                run.clear();
                 self.found.calls.push(MovedCall::new(self.decoder, &old, new.address, new.end()));
                 if self.is_resumed(next.old) {
                     self.check_mark(claim)?;

@@ -2,14 +2,16 @@
 //!
 //! Jumps and padding do nothing, so each side runs on to its next real instruction. Those two must be the
 //! same, unwind the same and have the same handler. Then the walk goes on with each pair of successors.
-//! Inverted, widened and threaded branches, trampolines, thunks and stubs thus need no rules of their own.
+//! Inverted, widened and threaded branches, trampolines, thunks and stubs thus need no rules of their own. Where the
+//! instructions differ, `apart` may yet show that they do the same.
 
+mod apart;
 mod cases;
 mod compare;
 mod copied_tables;
 mod follow;
-mod inlined;
 mod labels;
+mod spare;
 mod state;
 mod transit;
 

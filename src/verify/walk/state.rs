@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use super::labels::Labels;
 use crate::verify::both::Both;
@@ -25,6 +25,8 @@ pub struct Walk<'a> {
     pub seen: HashSet<Both<u64>>,
     pub operands: OperandLog<'a>,
     pub labels: Labels,
+    /// Whether the function at an address overwrites a register.
+    pub overwritten: HashMap<(u64, Registers), bool>,
 }
 
 /// A walk at work.
@@ -46,8 +48,15 @@ pub struct Walker<'w, 'a> {
 
 impl Walk<'_> {
     pub fn new(survey: &Survey, group: usize) -> Self {
-        let (incoming, seen, operands) = Default::default();
-        Walk { group, incoming, seen, operands, labels: Labels::new(survey.jumps_indirectly(group)) }
+        let (incoming, seen, operands, overwritten) = Default::default();
+        Walk {
+            group,
+            incoming,
+            seen,
+            operands,
+            overwritten,
+            labels: Labels::new(survey.jumps_indirectly(group)),
+        }
     }
 }
 

@@ -114,20 +114,26 @@ impl Walker<'_, '_> {
         (is_trap || zeros > 0) && self.rewrite.tiles.at(insn.address).is_some_and(fills)
     }
 
-    /// Checks what the new side has passed on its way to `arrival`.
-    fn check_passed(&mut self, claim: Claim, is_own: bool, arrival: Both<u64>) -> Result<(), Mismatch> {
-        let (rewrite, passed) = (self.rewrite, std::mem::take(&mut self.passed));
-        let old_route = || passed.old.iter().map(|insn| insn.address).chain([arrival.old]);
-        old_route().zip(old_route().skip(1)).for_each(|(from, to)| self.walk.labels.add_edge(from, to));
-        for entry in old_route().filter(|address| self.callers.computed.contains(address)) {
+    /// Notes how the new side has come into each function on the old side's way whose address the program computes.
+    pub fn note_passages(&mut self, claim: Claim, is_own: bool, arrival: Both<u64>) {
+        let old_route = self.passed.old.iter().map(|insn| insn.address).chain([arrival.old]);
+        for entry in old_route.filter(|address| self.callers.computed.contains(address)) {
             if claim.way != Way::HandedOver
-                && rewrite.tiles.is_function(entry)
+                && self.rewrite.tiles.is_function(entry)
                 && !(is_own && self.is_own(entry))
             {
-                let route = passed.new.iter().map(|insn| insn.address).chain([arrival.new]).collect();
+                let route = self.passed.new.iter().map(|insn| insn.address).chain([arrival.new]).collect();
                 self.found.passages.push(Passage { entry, route, from: claim.from });
             }
         }
+    }
+
+    /// Checks what the new side has passed on its way to `arrival`.
+    fn check_passed(&mut self, claim: Claim, is_own: bool, arrival: Both<u64>) -> Result<(), Mismatch> {
+        self.note_passages(claim, is_own, arrival);
+        let (rewrite, passed) = (self.rewrite, std::mem::take(&mut self.passed));
+        let old_route = || passed.old.iter().map(|insn| insn.address).chain([arrival.old]);
+        old_route().zip(old_route().skip(1)).for_each(|(from, to)| self.walk.labels.add_edge(from, to));
 
         let inserted: Vec<_> =
             passed.new.iter().filter(|insn| !self.survey.is_in_place(rewrite, insn.address)).collect();

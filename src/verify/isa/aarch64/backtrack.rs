@@ -67,12 +67,14 @@ pub fn is_edit(old: &Text, new: &Text) -> bool {
 struct Backtrack<'s> {
     decoder: &'s mut AArch64,
     history: &'s History<'s>,
+    /// The instructions and registers that the current search for sources has asked about.
+    asked: HashSet<(u64, Registers)>,
 }
 
 /// One list for each addition that may yield the jump's target. A list has several members where control
 /// seems to come from a call that does not in fact return.
 pub fn dispatches(decoder: &mut AArch64, history: &History, jump: &Insn) -> Vec<Vec<Dispatch>> {
-    let mut search = Backtrack { decoder, history };
+    let mut search = Backtrack { decoder, history, asked: HashSet::default() };
     let additions = search.sources(jump.address, jump.reads, 0);
     additions.into_iter().map(|address| search.through(address).unwrap_or_default()).collect()
 }
@@ -116,6 +118,10 @@ impl Backtrack<'_> {
         const DEEPEST: u32 = 4;
         let image = self.history.images.old;
         let mut found = Vec::new();
+        self.asked.retain(|_| depth > 0);
+        if !self.asked.insert((user, wanted)) {
+            return found;
+        }
         for writer in
             self.nearest(user, |decoder, address| decoder.single(image, address).writes & wanted != 0)
         {

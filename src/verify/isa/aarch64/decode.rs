@@ -15,7 +15,7 @@ pub const SP: Registers = 1 << 31;
 /// x0 to x5, and x8.
 const SYSTEM_CALL_ARGUMENTS: Registers = 0x13f;
 
-const OPPOSITES: &[[&str; 2]] = &[
+pub const OPPOSITES: &[[&str; 2]] = &[
     ["b.eq", "b.ne"],
     ["b.hs", "b.lo"],
     ["b.mi", "b.pl"],
@@ -188,8 +188,18 @@ fn results(text: &Text) -> std::ops::Range<usize> {
     }
 }
 
+/// The registers that an instruction reads and then changes: a base that it steps, and a result that it builds on.
+fn updated(text: &Text) -> Registers {
+    const UPDATERS: &[&str] = &["movk", "bf", "cas", "aut", "pac", "xpac", "inc", "dec"];
+    let stepped =
+        text.operands.split_once('[').filter(|(_, rest)| rest.ends_with('!') || rest.contains("],"));
+    let base = stepped.and_then(|(_, rest)| words(rest).next());
+    let result = text.words().next().filter(|_| text.starts_with_any(UPDATERS));
+    base.into_iter().chain(result).filter_map(register).fold(0, |all, one| all | one)
+}
+
 fn classify(text: &Text, raw: Insn) -> Insn {
-    let (mut insn, results) = (raw, results(text));
+    let (mut insn, results) = (Insn { updates: updated(text), ..raw }, results(text));
     for (index, word) in text.words().enumerate() {
         *(if results.contains(&index) { &mut insn.writes } else { &mut insn.reads }) |=
             register(word).unwrap_or(0);

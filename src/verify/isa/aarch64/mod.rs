@@ -7,8 +7,10 @@ use capstone::Capstone;
 
 pub use decode::AArch64;
 
+use super::convention::{Convention, IN_ORDER};
 use super::decoder::{InsnDecoder, ProbeForms};
 use super::dispatch::{Dispatch, History};
+use super::form::Form;
 use super::insn::{Insn, Move, Operand, Partner, Registers, Usage};
 use super::text::Text;
 use crate::verify::read::{ElfFile, Relocation};
@@ -23,6 +25,16 @@ static PROBES: ProbeForms = ProbeForms {
     red_zone: 0,
     flags: (0, ""),
     thunk_registers: LINKAGE,
+};
+
+static CONVENTION: Convention = Convention {
+    preserved: 0x3ff8_0000,
+    link: 1 << 30,
+    second_link: 0,
+    expendable: 0xfe00,
+    arguments: 0x1ff,
+    padding: 0,
+    dwarf_numbers: IN_ORDER,
 };
 
 impl InsnDecoder for AArch64 {
@@ -50,6 +62,16 @@ impl InsnDecoder for AArch64 {
 
     fn frame_pointer(&self) -> Registers {
         1 << 29
+    }
+
+    fn convention(&self) -> &'static Convention {
+        &CONVENTION
+    }
+
+    fn form(&self, image: &ElfFile, insn: &Insn) -> Option<Form> {
+        let sized =
+            |name: &str| Some((decode::register(name)?, if name.starts_with('w') { 'w' } else { 'x' }));
+        Some(Form::new(&self.text(image, insn.address)?, insn, decode::OPPOSITES, sized))
     }
 
     fn moves(&self, text: &Text) -> Vec<Move> {
