@@ -17,6 +17,8 @@ from .measure import output_of as output_of
 PROJECT = Path(__file__).resolve().parents[2]
 WORKLOAD = PROJECT / "workloads/workload"
 WORKLOADS = ["clang", "python", "sqlite", "ripgrep"]
+# Built from source with PGO and LTO, for x86-64 alone. The first link of each takes minutes.
+FROM_SOURCE = ["python-pgo", "postgres-pgo"]
 ARCHES = ["x86_64", "aarch64", "riscv64"]
 LLVM_BOLT = "/usr/lib/llvm-22/bin/llvm-bolt"
 HOSTS = {"built-in lld": [], "installed lld": ["linker=/usr/bin/ld.lld-22"]}

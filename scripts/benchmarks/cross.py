@@ -1,4 +1,4 @@
-"""Link time beside llvm-bolt on AArch64 and RISC-V, and the branches and instructions saved"""
+"""Link time beside llvm-bolt on AArch64 and RISC-V, and the branches saved"""
 
 import re
 
@@ -11,7 +11,7 @@ def run(bench: Bench) -> None:
     header = ["Workload", "hotlink", "llvm-bolt", "Ratio", "hotlink's output", "llvm-bolt's output"]
     table("Time added to a cross link", header, map(link_time, programs))
     # An emulator's run time says nothing about a processor's.
-    header = ["Workload", "Weight optimized", "Instructions", "llvm-bolt's", "Taken branches", "llvm-bolt's"]
+    header = ["Workload", "Weight optimized", "Taken branches", "llvm-bolt's"]
     table("Change in the training run, by each tool's account of one profile", header, map(counts, programs))
 
 
@@ -28,11 +28,9 @@ def link_time(program: Program) -> list[str]:
 
 def counts(program: Program) -> list[str]:
     report = program.link("hotlink", f"profile={program.profile()}")
-    before, after = report["stats"]["before"], report["stats"]["after"]
-    log, cells = program.path("bolt.log").read_text(), []
-    for ours, theirs in [("executed_instructions", "executed instructions"), ("taken_branches", "taken branches")]:
-        counts = [int(count) for count in re.findall(rf"^ *(\d+) : {theirs}\b", log, re.MULTILINE)]
-        # llvm-bolt's totals leave out the functions that it skips, so both changes are set against the whole run.
-        change = f"{(counts[1] - counts[0]) / before[ours]:+.1%}" if counts[1:] else ""
-        cells += [f"{after[ours] / before[ours] - 1:+.1%}", change]
-    return [str(program), weight_optimized(report), *cells]
+    before, after = (report["stats"][time]["taken_branches"] for time in ["before", "after"])
+    log = program.path("bolt.log").read_text()
+    theirs = [int(count) for count in re.findall(r"^ *(\d+) : taken branches\b", log, re.MULTILINE)]
+    # llvm-bolt's totals leave out the functions that it skips, so both changes are set against the whole run.
+    change = f"{(theirs[1] - theirs[0]) / before:+.1%}" if theirs[1:] else ""
+    return [str(program), weight_optimized(report), f"{after / before - 1:+.1%}", change]

@@ -13,6 +13,8 @@ SCRIPT = "SECTIONS { .text.early : { *libzstd.a:*(.text .text.*) } } INSERT BEFO
 SHUFFLE = [
     "shuffle=1",
     "inline-small-functions",
+    "inline-fast-paths",
+    "shrink-wrap",
     "plt",
     "tail-duplication",
     "keep-nops=false",

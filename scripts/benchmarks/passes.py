@@ -5,6 +5,8 @@ from typing import Any
 from .common import Bench, Program, table
 
 CHANGES = [
+    "shrink-wrap=false",
+    "inline-fast-paths=false",
     "inline-small-functions=false",
     "plt=false",
     "tail-duplication=false",
