@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
 #[derive(Default)]
@@ -18,8 +17,11 @@ pub struct Stage {
     cpu_seconds: f64,
 }
 
+/// Through the C library, since rustix looks for the vDSO itself, which crashes under valgrind.
 fn cpu_seconds() -> f64 {
-    let time = clock_gettime(ClockId::ProcessCPUTime);
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is valid for the one write that the call makes.
+    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &raw mut time) };
     time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
 }
 
