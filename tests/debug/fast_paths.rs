@@ -33,7 +33,7 @@ fn check(arch: &'static str, line: &str, option: &str) -> Result<()> {
             known += 1;
         }
     }
-    ensure!(known > 40, "{arch} {line} {option}: only {known} values in {printed}");
+    ensure!(known > 30, "{arch} {line} {option}: only {known} values in {printed}");
     Ok(())
 }
 

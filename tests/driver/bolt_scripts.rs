@@ -75,7 +75,7 @@ fn the_steps_of_cpython_rustc_and_clang() -> Result<()> {
           -icf=1 -inline-all -split-eh -reorder-functions-use-hot-size -peepholes=none -jump-tables=aggressive -inline-ap \
           -indirect-call-promotion=all -dyno-stats -use-gnu-stack -frame-opt=hot"#;
     let note = text(&script(&project, cpython).finish()?.stderr);
-    assert_mentions(&note, &["note", "-icf", "-frame-opt"]);
+    assert_mentions(&note, &["note", "-icf", "-jump-tables"]);
     project.expect_rewritten("out")?;
     let address = |file, name| script(&project, &format!("nm {file} | grep ' {name}$'")).succeed();
     assert_eq!(address("app", "main")?, address("out", "main")?);

@@ -46,8 +46,9 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     /// The fast path that saves the most, even if that is nothing. `entered` is how often the function was called.
     pub fn plan(&self, graph: &Graph, entered: u64) -> Option<FastPath> {
-        (self.seed.is_some() || self.price.is_worth(INSTRUCTION * entered as f64, LEAST_COST))
-            .then_some(())?;
+        // A short training run makes bytes look cheap, but code that runs once only pays for fetching them.
+        let is_busy = entered > 1 && self.price.is_worth(INSTRUCTION * entered as f64, LEAST_COST);
+        (self.seed.is_some() || is_busy).then_some(())?;
         let whole = Region::read(self.program, graph, |id| self.may_take(graph, id))?;
         let off_stack = whole.uses_stack().then(|| whole.without(|block| block.uses_stack())).flatten();
         let paths =

@@ -400,6 +400,8 @@ impl Reader<'_> {
         }
         frame.pointer = frame.pointer.filter(|_| !clobbers.contains(facts.frame_pointer()));
         Some(match op {
+            // That may be the lower half of an address.
+            Some(FrameOp::Copy { to, from }) if to == from => return None,
             Some(FrameOp::Copy { to, from }) if !uses_stack => Action::Copy { to, from },
             _ => Action::Compute { reads, writes, clobbers, uses_stack },
         })

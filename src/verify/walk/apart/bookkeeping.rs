@@ -172,6 +172,9 @@ impl Apart<'_, '_, '_> {
         }
         state.old.set(link, Value::Junk);
         state.forget_freed_slots();
+        let expendable = each_register(state.unchanged & self.walker.decoder.convention().expendable);
+        state.lost |=
+            expendable.filter(|&register| self.walker.overwrites(call.target, register)).sum::<Registers>();
         path.left = Some((call.target, state.unchanged));
         state.unchanged &= std::mem::take(&mut state.unchanged_in_caller);
         (path.calls.old, path.last) = (None, Some(*call));

@@ -53,14 +53,21 @@ struct Apart<'p, 'w, 'a> {
     steps: usize,
     /// Whether the two sides were seen to do the same with different registers or frames.
     has_drifted: bool,
+    /// Whether to keep a path for as long as something is known that the plain walk would forget.
+    lingers: bool,
 }
 
 impl Walker<'_, '_> {
     /// Both sides start with the same registers and memory. If they never drift apart, the fault is `otherwise`.
     pub fn follow_apart(&mut self, start: Both<u64>, otherwise: Option<Mismatch>) -> Result<(), Mismatch> {
-        let (pending, known) = Default::default();
-        let mut apart = Apart { walker: self, start, pending, known, steps: 0, has_drifted: false };
-        apart.run().map_err(|mismatch| otherwise.filter(|_| !apart.has_drifted).unwrap_or(mismatch))
+        let mut attempt = |lingers| {
+            let (pending, known) = Default::default();
+            let mut apart =
+                Apart { walker: self, start, pending, known, steps: 0, has_drifted: false, lingers };
+            apart.run().map_err(|mismatch| otherwise.filter(|_| !apart.has_drifted).unwrap_or(mismatch))
+        };
+        // The plain walk understands more kinds of code. What a failed attempt has handed to it is still checked.
+        attempt(true).or_else(|_| attempt(false))
     }
 }
 
@@ -121,7 +128,12 @@ impl Apart<'_, '_, '_> {
             let may_be_prologue = self.known.is_empty() && path.calls.old.is_none() && path.state.has_slots();
             let is_plain =
                 insns.old.flow == Flow::Next && insns.old.writes & self.walker.decoder.stack_pointer() == 0;
-            if !(may_be_prologue && is_plain) && self.may_rejoin(&path) {
+            // New code may later leave out a copy that changes nothing, or restore a register that has kept its value.
+            let knows_more = self.lingers
+                && (is_plain || insns.old.flow == Flow::Branch)
+                && self.walker.is_own(path.at.old)
+                && (path.state.has_slots() || path.state.has_twins());
+            if !(may_be_prologue && is_plain || knows_more) && self.may_rejoin(&path) {
                 return self.rejoin(&path, from);
             }
             (path.left, path.has_jumped, path.passed.new) = (None, false, Vec::new());
@@ -160,7 +172,12 @@ impl Apart<'_, '_, '_> {
                     .filter(|(best, _)| distance(best) < distance(&path))
                     .or(Some((path.clone(), from)));
             }
-            if self.keep_new_books(&mut path, &new) != Ok(true) {
+            // A copy that both sides are about to run is not the new side's alone.
+            let is_shared = !path.has_jumped
+                && old.flow == Flow::Next
+                && old.shape == new.shape
+                && (old.reads | old.updates) & self.walker.decoder.stack_pointer() == 0;
+            if is_shared || self.keep_new_books(&mut path, &new) != Ok(true) {
                 break;
             }
             from = path.at;
@@ -186,7 +203,13 @@ impl Apart<'_, '_, '_> {
             path.passed.old.push(*insn);
         }
         for insn in &passed.new {
-            self.check_unwinding(path, None, insn)?;
+            // The new side may be ahead, in the padding of a function that never had rules.
+            let is_ahead = matches!(insn.flow, Flow::Nop | Flow::Mark)
+                && path.has_jumped
+                && self.walker.unwinders.new.frame(insn.address).is_none();
+            if !is_ahead {
+                self.check_unwinding(path, None, insn)?;
+            }
             path.passed.new.push(*insn);
             path.has_jumped |= insn.flow == Flow::Jump;
             for register in each_register(insn.scratch) {
@@ -293,7 +316,10 @@ impl Apart<'_, '_, '_> {
                 is_from_caller: unchanged & register != 0,
             };
             let inner = own(path.at.old, state.unchanged);
+            let is_lost = state.lost & state.unchanged & register != 0
+                && state.old.get(register) == Value::First(register);
             let verdict = match path.calls.old {
+                _ if is_lost => Some(true),
                 Some(call) => {
                     let outer = own(call.end(), state.unchanged & state.unchanged_in_caller);
                     self.walker.is_spare(register, &[Stretch { function: call.target, ..inner }, outer])

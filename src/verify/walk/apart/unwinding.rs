@@ -128,12 +128,15 @@ impl Apart<'_, '_, '_> {
         }
     }
 
+    fn has_same_frames(&self, state: &State) -> bool {
+        let convention = self.walker.decoder.convention();
+        state.is_level() && state.differing_registers() & (convention.preserved | convention.link) == 0
+    }
+
     /// After a pair.
     pub(super) fn forget_peers(&mut self, path: &mut Path) {
         if path.calls.old.is_none() {
-            let convention = self.walker.decoder.convention();
-            let kept = convention.preserved | convention.link;
-            path.caller.is_level = path.state.is_level() && path.state.differing_registers() & kept == 0;
+            path.caller.is_level = self.has_same_frames(&path.state);
             let own = path.caller.peers.pop().filter(|_| path.caller.is_level);
             path.caller.peers = own.into_iter().collect();
         }
@@ -148,8 +151,8 @@ impl Apart<'_, '_, '_> {
     ) -> Result<(), Mismatch> {
         let (at, caller, state) = (Both { new: new.address, ..path.at }, &path.caller, &path.state);
         let top = state.top(&state.new);
-        let here =
-            (old.is_none() && caller.is_level && path.calls.old.is_none()).then(|| self.peer(at.old, state));
+        let is_level = caller.is_level || self.has_same_frames(state);
+        let here = (old.is_none() && is_level && path.calls.old.is_none()).then(|| self.peer(at.old, state));
         let peers = || caller.peers.iter().chain(&here).filter(|peer| peer.top == top);
         // A frame that both sides have built since the start is level by now, but was not at the last pair.
         let is_own_pair = old.is_some() && path.calls.old.is_none();

@@ -43,6 +43,8 @@ pub struct State {
     pub unchanged: Registers,
     /// Those that did before the call that it is in.
     pub unchanged_in_caller: Registers,
+    /// Those that an inlined callee overwrites on another path, so that its caller cannot count on them.
+    pub lost: Registers,
     /// The lowest offset at which the program may have data. A signal overwrites all below the stack pointer.
     pub floor: i64,
     computed: u32,
@@ -84,7 +86,7 @@ impl State {
         side.set(stack_pointer, Value::Stack(0));
         let (old, new) = (side.clone(), side);
         let (unchanged, unchanged_in_caller) = (Registers::MAX, 0);
-        State { old, new, stack_pointer, unchanged, unchanged_in_caller, floor: 0, computed: 0 }
+        State { old, new, stack_pointer, unchanged, unchanged_in_caller, lost: 0, floor: 0, computed: 0 }
     }
 
     pub fn fresh(&mut self) -> Value {
@@ -110,6 +112,13 @@ impl State {
 
     pub fn has_slots(&self) -> bool {
         !self.new.slots.is_empty()
+    }
+
+    /// Whether two registers of the old side are known to be equal.
+    pub fn has_twins(&self) -> bool {
+        let values = &self.old.registers;
+        (1..values.len())
+            .any(|index| values[index] != Value::Junk && values[..index].contains(&values[index]))
     }
 
     pub fn differing_registers(&self) -> Registers {
@@ -170,8 +179,9 @@ impl State {
         }
         // Where a register differs on one path alone, only that path has to vouch for it.
         let [first, second] = [self, &other].map(State::differing_registers);
-        let unchanged =
-            one.unchanged & (other.unchanged | first & !second) | other.unchanged & second & !first;
+        let vouched =
+            |one: Registers, other: Registers| one & (other | first & !second) | other & second & !first;
+        let (unchanged, lost) = (vouched(one.unchanged, other.unchanged), vouched(one.lost, other.lost));
         one.old.spent.retain(|offset| other.old.spent.contains(offset));
         one.old.spend(|_| false);
         let mut numbers = HashMap::default();
@@ -198,6 +208,7 @@ impl State {
         }
         Some(State {
             unchanged,
+            lost,
             unchanged_in_caller: one.unchanged_in_caller & other.unchanged_in_caller,
             floor: one.floor.min(other.floor),
             computed: numbers.len() as u32,
