@@ -214,8 +214,7 @@ fn hot_code_on_huge_pages_stays_in_the_text_segment() -> Result<()> {
         // Lukewarm functions may lie in holes elsewhere.
         let bytes = project.read("app")?;
         let file = object::File::parse(&*bytes)?;
-        let page =
-            file.symbol_by_name("main").context("no hot function")?.address() / HUGE_PAGE * HUGE_PAGE;
+        let page = file.symbol_by_name("main").context("no hot function")?.address() / HUGE_PAGE * HUGE_PAGE;
         let holds_page = |load: &object::Segment| {
             load.address() <= page && page + HUGE_PAGE <= load.address() + load.size()
         };
