@@ -12,6 +12,17 @@ use crate::verify::read::ElfFile;
 /// Judges the word that a store or a load has at an offset. A store names its register and its value.
 type Judge<'j> = &'j dyn Fn(i64, Option<(Registers, Value)>) -> Option<Value>;
 
+/// The register copies with which some code starts.
+#[derive(Default)]
+struct Opening {
+    /// Their shapes.
+    copies: Vec<u128>,
+    /// How many come before a jump.
+    forwarded: usize,
+    /// Whether a return follows them.
+    returns: bool,
+}
+
 impl Apart<'_, '_, '_> {
     /// Whether both instructions add a lower half of 0 to an address, and so only look like copies.
     pub(super) fn completes_address(&self, insns: &Both<Insn>) -> bool {
@@ -68,30 +79,43 @@ impl Apart<'_, '_, '_> {
         Ok(true)
     }
 
-    /// The shapes of the instructions from `address` on, if they only copy registers and return.
-    fn idle_code(&mut self, image: &ElfFile, mut address: u64) -> Option<Vec<u128>> {
+    fn opening(&mut self, image: &ElfFile, mut address: u64) -> Opening {
         const LONGEST: usize = 16;
-        let (decoder, mut shapes) = (&mut *self.walker.decoder, Vec::new());
+        let (decoder, mut opening) = (&mut *self.walker.decoder, Opening::default());
         for _ in 0..LONGEST {
             let insn = decoder.decode(image, address);
             let copies =
                 |text| matches!(decoder.moves(&text)[..], [Move::Add { to: 1.., from: 1.., amount: 0 }]);
             match insn.flow {
-                Flow::Return => return Some(shapes),
-                Flow::Jump | Flow::Nop | Flow::Mark => {}
-                Flow::Next if decoder.text(image, address).is_some_and(copies) => shapes.push(insn.shape),
-                _ => return None,
+                Flow::Return => return Opening { returns: true, ..opening },
+                Flow::Jump => opening.forwarded = opening.copies.len(),
+                Flow::Nop | Flow::Mark => {}
+                Flow::Next if decoder.text(image, address).is_some_and(copies) => {
+                    opening.copies.push(insn.shape)
+                }
+                _ => break,
             }
             address = if insn.flow == Flow::Jump { insn.target } else { insn.end() };
         }
-        None
+        opening
     }
 
     /// A callee may be copied to its end before any pair has run. A call of the new side is then the caller's next one.
     pub(super) fn is_other_call(&mut self, callee: u64, call: &Insn) -> bool {
         let images = self.walker.rewrite.images;
-        self.idle_code(images.old, callee)
-            .is_some_and(|rest| self.idle_code(images.new, call.target) != Some(rest))
+        let old = self.opening(images.old, callee);
+        old.returns && {
+            let new = self.opening(images.new, call.target);
+            !new.returns || new.copies != old.copies
+        }
+    }
+
+    /// Whether the old callee only passes its arguments on in other registers, and the new call leads past that.
+    pub(super) fn skips_forwarder(&mut self, callee: u64, call: &Insn) -> bool {
+        let images = self.walker.rewrite.images;
+        let old = self.opening(images.old, callee);
+        old.forwarded > 0
+            && !self.opening(images.new, call.target).copies.starts_with(&old.copies[..old.forwarded])
     }
 
     fn stack_pointer(&self) -> Registers {

@@ -165,8 +165,10 @@ impl Apart<'_, '_, '_> {
         let mut closest: Option<(Path, _)> = None;
         for _ in 0..LONGEST {
             let Both { old, new } = self.walker.decode(path.at);
-            let calls_alike =
-                old.flow == Flow::Call && new.flow == Flow::Call && !self.is_other_call(old.target, &new);
+            let calls_alike = old.flow == Flow::Call
+                && new.flow == Flow::Call
+                && !self.is_other_call(old.target, &new)
+                && !self.skips_forwarder(old.target, &new);
             if (has_entered && path.has_jumped || calls_alike) && self.may_rejoin(&path) {
                 closest = closest
                     .filter(|(best, _)| distance(best) < distance(&path))
