@@ -144,6 +144,12 @@ impl Walker<'_, '_> {
                 || rewrite.images.old.is_code(source)
                     && self.decoder.decode(rewrite.images.old, source).flow == Flow::Jump;
             peers.extend(old_route().chain(is_peer.then_some(source)));
+            // An entry jump that follows a landing mark unwinds as the entry does.
+            let entry = rewrite.tiles.at(claim.at.old).map(|tile| tile.range.start);
+            let first = entry.map(|entry| self.decoder.decode(rewrite.images.old, entry));
+            let mark =
+                first.filter(|first| does_nothing(first) && first.continues() && first.end() == claim.at.old);
+            peers.extend(mark.map(|mark| mark.address));
         }
         let is_start =
             rewrite.runtime_data.is_some() && claim.from == rewrite.images.map(ElfFile::entry_point);
