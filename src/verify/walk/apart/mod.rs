@@ -175,8 +175,7 @@ impl Apart<'_, '_, '_> {
                     .or(Some((path.clone(), from)));
             }
             // A copy that both sides are about to run is not the new side's alone.
-            let is_shared = !path.has_jumped
-                && old.flow == Flow::Next
+            let is_shared = old.flow == Flow::Next
                 && old.shape == new.shape
                 && (old.reads | old.updates) & self.walker.decoder.stack_pointer() == 0;
             if is_shared || self.keep_new_books(&mut path, &new) != Ok(true) {
