@@ -60,7 +60,7 @@ impl Walker<'_, '_> {
     }
 
     /// Finds the upper half that the old code added to. Spare entries of a table can make paths that do not exist,
-    /// so where several halves lead there, the nearest counts.
+    /// even from the lower half to itself. So where several lead there, the nearest one before it counts.
     fn complete(&mut self, Rebuilt { low, site, value }: Rebuilt) -> Result<PointerPair, Mismatch> {
         let (mut writers, mut seen, mut pending) = (Vec::new(), HashSet::default(), vec![low.address]);
         while let Some(address) = pending.pop() {
@@ -71,7 +71,7 @@ impl Walker<'_, '_> {
                 if insn.writes & low.reads != 0 { writers.push(insn) } else { pending.push(before) }
             }
         }
-        writers.sort_by_key(|writer| low.address.wrapping_sub(writer.address));
+        writers.sort_by_key(|writer| low.address.wrapping_sub(writer.end()));
         let mut highs: Vec<_> = writers
             .iter()
             .map(|writer| writer.operand(Usage::High).or(writer.operand(Usage::Anchor)))
