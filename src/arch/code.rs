@@ -120,7 +120,7 @@ pub enum Flaw {
 }
 
 /// All lists are in address order.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Code {
     pub insns: Vec<Insn>,
     pub operands: Vec<Operand>,

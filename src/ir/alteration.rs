@@ -25,7 +25,7 @@ pub struct Alteration {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AlterationId(NonZeroU16);
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Alterations(Vec<Alteration>);
 
 impl Displaced {

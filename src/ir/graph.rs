@@ -16,6 +16,7 @@ impl BlockId {
     }
 }
 
+#[derive(Clone)]
 pub struct Graph {
     pub function: FunctionId,
     pub code: Code,

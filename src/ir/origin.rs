@@ -36,7 +36,7 @@ pub struct InlinedCall {
 }
 
 /// The calls that one function has had inlined. Each comes after the one that it lies in.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct InlinedCalls(Vec<InlinedCall>);
 
 /// How to unwind from an instruction.

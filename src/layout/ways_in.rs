@@ -65,20 +65,23 @@ fn stored_entries(program: &Program) -> Vec<u64> {
     let data = image.loaded_sections().filter(|section| may_hold_stored_values(section)).map(Section::range);
     let ranges: Vec<_> = data.chain(program.gaps().iter().cloned()).collect();
 
+    let (lowest, fragments) = (image.lowest_address(), program.fragments());
+    let code = fragments.first().zip(fragments.last()).map_or(0..0, |(a, z)| a.range.start..z.padded_end);
+    let (code, explained) = (&code, &explained);
     let in_range = |range: &Range<u64>| {
         let (start, bytes) = (range.start, image.bytes_in(range.clone()));
-        let bases = [0, image.lowest_address(), image.section_at(start).map_or(0, |section| section.address)];
-        // The low half of a 64-bit value tells enough, because no image spans more than 32 bits.
-        let words =
-            bytes.par_windows(4).enumerate().map(move |(at, word)| (start + at as u64, integer(word, false)));
-        words.filter(|&(site, word)| word != 0 && !explained.contains(&site)).flat_map_iter(
-            move |(site, word)| {
-                bases.into_iter().chain([site]).filter_map(move |base| {
-                    let distance = base.wrapping_add(word).wrapping_sub(bases[1]) as u32;
-                    Some(program.entry_at(bases[1] + u64::from(distance))?.address)
-                })
-            },
-        )
+        let section = image.section_at(start).map_or(0, |section| section.address);
+        bytes.par_windows(4).enumerate().flat_map_iter(move |(at, word)| {
+            // The low half of a 64-bit value tells enough, because no image spans more than 32 bits.
+            let (site, word) = (start + at as u64, integer(word, false));
+            let target = |base: u64| lowest + u64::from(base.wrapping_add(word).wrapping_sub(lowest) as u32);
+            [0, lowest, section, site].map(target).into_iter().filter(move |target| {
+                word != 0
+                    && code.contains(target)
+                    && program.entry_id_at(*target).is_some()
+                    && !explained.contains(&site)
+            })
+        })
     };
     ranges.par_iter().flat_map(in_range).collect()
 }

@@ -13,7 +13,7 @@ use super::{Edge, Node};
 
 /// After a merge, a chain's links are weighed again. A hub (a dispatcher, `malloc`) can have tens of
 /// thousands, so past this many they wait until they reach the top of the queue with their old gain.
-const MOST_LINKS_WEIGHED_EAGERLY: usize = 256;
+const MOST_LINKS_WEIGHED_EAGERLY: usize = 32;
 
 /// Gains below this are rounding noise.
 const LEAST_GAIN: f64 = 1e-8;

@@ -16,7 +16,7 @@ pub use instrument::instrument;
 
 use crate::base::Passes;
 use crate::ir::{Arrangement, Graph};
-use crate::program::{FunctionId, Program};
+use crate::program::{Function, FunctionId, Program};
 use inline::Leaves;
 use shrink_wrap::{Offer, Planner, SpareRegisters};
 
@@ -29,10 +29,13 @@ impl Price {
     /// With no profile, every change is made.
     pub const FREE: Price = Price(0.0);
 
-    pub fn for_profile(weight: u64) -> Price {
+    pub fn for_profile(program: &Program, weight: u64) -> Price {
         // Measured on clang: a fifth of this gains less, and five times as much no more.
-        const BYTES_THAT_COST_ALL_JUMPS: f64 = 1e8;
-        Price(weight.max(1) as f64 / BYTES_THAT_COST_ALL_JUMPS)
+        const BYTES_THAT_COST_ALL_JUMPS: u64 = 100_000_000;
+        // A small file notices growth sooner, and its time lies in fewer places.
+        const LEAST_BYTES: u64 = BYTES_THAT_COST_ALL_JUMPS / 3;
+        let size: u64 = program.functions.iter().map(Function::size).sum();
+        Price(weight.max(1) as f64 / (8 * size).clamp(LEAST_BYTES, BYTES_THAT_COST_ALL_JUMPS) as f64)
     }
 
     /// How many bytes some saved jumps pay for.
@@ -101,6 +104,9 @@ impl<'a> Optimizer<'a> {
         // Callers plan the same fast path from the same graph, and count on its side entries.
         let offered =
             wanted.fast_paths.and_then(|planner| inline::fast_path_for_callers(planner, graph, entered));
+        if inline::may_pay(self.price, entered) {
+            self.leaves.note(graph, entered, wanted, offered.as_ref());
+        }
         match &offered {
             Some(path) if path.changes_frame => path.apply(program, graph, Offer::SideEntries),
             Some(path) => path.offer_old_blocks(graph),

@@ -1,4 +1,4 @@
-//! Lifts functions on all cores. Results keep the input's order, so the number of threads never shows.
+//! Lifts functions on all cores. Results keep the order of the request, so the number of threads never shows.
 
 use rayon::prelude::*;
 
@@ -8,14 +8,13 @@ use crate::ir::Graph;
 use crate::lift::lift_unless_skipped;
 use crate::program::{FunctionId, Program};
 
-/// What `build` makes of each function that is wanted, and the functions that must stay where they are.
+/// What `build` makes of each of `wanted`, and the functions that must stay where they are.
 pub(super) fn function<T: Send>(
     program: &Program,
     options: &Options,
-    is_wanted: impl Fn(FunctionId) -> bool + Sync,
+    wanted: Vec<FunctionId>,
     build: impl Fn(Graph) -> Result<T, Reason> + Sync,
 ) -> (Vec<T>, Vec<(FunctionId, Reason)>) {
-    let wanted: Vec<FunctionId> = program.ids().filter(|&id| is_wanted(id)).collect();
     // Costly functions may be neighbours, so no thread takes many at once.
     let results = wanted
         .par_iter()

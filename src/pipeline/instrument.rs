@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use rayon::prelude::*;
+
 use super::{Moves, each};
 use crate::base::Stopwatch;
 use crate::base::stamp::Purpose;
@@ -27,8 +29,9 @@ pub fn instrument<'a>(
         let most_padding = options.align_functions_max_bytes;
         Ok((Body { most_padding, ..layout::lower(program, graph, &arrangement)? }, (id, ledger)))
     };
-    let (functions, left) =
-        clock.stage("lift and arrange blocks", || each::function(program, options, |_| true, build));
+    let (functions, left) = clock.stage("lift and arrange blocks", || {
+        each::function(program, options, program.ids().collect(), build)
+    });
     let (mut ledgers, mut next) = (Vec::with_capacity(functions.len()), 0);
     let number = |(body, (id, ledger)): (Body, (_, Ledger))| {
         let first_counter = next;

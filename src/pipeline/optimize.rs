@@ -1,5 +1,7 @@
 //! Makes the functions that a profile saw running faster, and puts them side by side.
 
+use std::cmp::Reverse;
+
 use foldhash::HashMap;
 use rayon::prelude::*;
 
@@ -32,17 +34,22 @@ pub fn optimize<'a>(
     clock: &mut Stopwatch,
 ) -> Result<Moves<'a>> {
     let binding = clock.stage("match profile", || Binding::new(profiles.profile, profiles.names, program));
-    let price = Price::for_profile(binding.weight());
+    let price = Price::for_profile(program, binding.weight());
     let load = |id| {
         let mut graph = lift_unless_skipped(program, options, id).ok()?;
         let (entered, _) = binding.annotate(program, &mut graph);
         Some((graph, entered))
     };
     let optimizer = Optimizer::new(program, &options.passes, Unasked::All, price, &load);
-    let (mut functions, left) = clock.stage("lift and arrange blocks", || {
+    let (mut functions, mut left) = clock.stage("lift and arrange blocks", || {
         let build = |graph| optimize_function(program, options, &binding, &optimizer, graph);
-        each::function(program, options, |id| binding.weight_of(id) > 0, build)
+        let mut wanted: Vec<_> = program.ids().filter(|&id| binding.weight_of(id) > 0).collect();
+        // Most callees then have their turn before their callers ask for them.
+        wanted.sort_by_cached_key(|&id| Reverse(binding.calls_to(id)));
+        each::function(program, options, wanted, build)
     });
+    functions.sort_by_cached_key(|function| function.body.function);
+    left.sort_by_key(|&(id, _)| id);
     discount_inlined_calls(&mut functions);
 
     let profile = account_for(program, &binding, &functions);

@@ -1,5 +1,7 @@
 //! Moves every function that is understood, in random order and with random block order. It is for testing.
 
+use rayon::prelude::*;
+
 use super::{Moves, each};
 use crate::base::Stopwatch;
 use crate::base::stamp::Purpose;
@@ -26,8 +28,9 @@ pub fn shuffle<'a>(
         let most_padding = options.align_functions_max_bytes;
         Ok(Body { most_padding, ..layout::lower(program, graph, &arrangement)? })
     };
-    let (bodies, left) =
-        clock.stage("lift and arrange blocks", || each::function(program, options, |_| true, build));
+    let (bodies, left) = clock.stage("lift and arrange blocks", || {
+        each::function(program, options, program.ids().collect(), build)
+    });
     let bodies = clock.stage("order functions", || layout::shuffle_functions(program, bodies, seed));
     let account = Account { purpose: Purpose::Shuffled, left, profile: None };
     Moves { bodies, account, ..Moves::default() }.with_huge_pages(program, options)

@@ -34,6 +34,7 @@ pub struct Row {
 }
 
 /// The states of one function, and which of them each input address has.
+#[derive(Clone)]
 pub struct Rows {
     /// By address.
     rows: Vec<Row>,

@@ -22,7 +22,7 @@ pub struct CallSite {
 }
 
 /// The tables of all of a function's fragments, as one.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Handlers {
     /// By address.
     pub sites: Vec<CallSite>,

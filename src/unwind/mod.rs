@@ -24,6 +24,7 @@ use crate::base::Reason;
 use crate::elf::Image;
 
 /// How one function unwinds, by input address.
+#[derive(Clone)]
 pub struct Unwind {
     /// The CIE that its new FDEs use.
     pub cie: usize,

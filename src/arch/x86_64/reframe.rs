@@ -8,7 +8,7 @@ use iced_x86::{
 use super::decode::decoder;
 use super::effects::{self, register};
 use super::{CARRY, OTHER_FLAGS, RCX, X86_64};
-use crate::arch::{Bytes, Condition, FrameOp, Reframe, Register, Registers, Rename, Slots, bytes};
+use crate::arch::{Arch, Bytes, Condition, FrameOp, Reframe, Register, Registers, Rename, Slots, bytes};
 
 fn whole(register: Register) -> Named {
     Named::RAX + u32::from(register.0)
@@ -100,8 +100,8 @@ impl Reframe for X86_64 {
         }
 
         // Some registers are implied, and the same one may be both implied and named.
-        let mut factory = InstructionInfoFactory::new();
-        let [before, after] = [&old, &new].map(|instruction| effects::of(instruction, &mut factory));
+        let before = self.describe(insn, 0).1;
+        let after = if new == old { before } else { effects::of(&new, &mut InstructionInfoFactory::new()) };
         let all_renamed = |registers: Registers| registers.iter().map(rename).collect::<Registers>();
         if after.clobbers != all_renamed(before.clobbers) || after.reads != all_renamed(before.reads) {
             return None;

@@ -141,6 +141,7 @@ impl Link {
         job.options.data_order = preparation.data_order;
         job.options.has_packed_relocations = !preparation.packing.is_empty();
         let output = job.rewrite(image.bytes())?;
+        release_memory();
         let listings = listings.amend(&image, &output)?;
         let mut batch = Batch::default();
         if line.omits_section_headers {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
@@ -45,11 +45,14 @@ impl<'a> OutputFile<'a> {
             return file.write_all(bytes);
         }
         let end = self.blueprint.patchwork.end();
+        // The kernel lets one thread write to a file at a time, and the others would spin.
+        let turn = Mutex::new(());
         let write_chunk = |chunk: &mut Vec<u8>, index: u64| {
             let offset = index * CHUNK_SIZE;
             chunk.clear();
             chunk.resize((end - offset).min(CHUNK_SIZE) as usize, 0);
             let hash = self.fill(offset, chunk);
+            let _turn = turn.lock();
             file.write_all_at(chunk, offset).map(|()| hash)
         };
         let chunks = (0..end.div_ceil(CHUNK_SIZE)).into_par_iter();

@@ -43,7 +43,7 @@ pub struct Wanted<'w> {
 pub struct Leaves<'a> {
     program: &'a Program<'a>,
     load: Load<'a>,
-    /// By function. Only those that some call asks about are lifted.
+    /// By function. One that a call asks about before its own turn is lifted for that.
     known: Vec<OnceLock<Option<Box<Leaf>>>>,
 }
 
@@ -139,23 +139,38 @@ impl<'a> Leaves<'a> {
 
     pub fn at(&self, address: u64, wanted: Wanted) -> Option<&Leaf> {
         let id = self.program.entry_at(address)?.function;
-        self.known[id.index()].get_or_init(|| self.read(id, wanted).map(Box::new)).as_deref()
+        self.known[id.index()].get_or_init(|| self.read(id, wanted)).as_deref()
     }
 
-    fn read(&self, id: FunctionId, wanted: Wanted) -> Option<Leaf> {
+    /// Spares callers the work of lifting a function again, and of planning the same `path`.
+    pub fn note(&self, graph: &Graph, entered: u64, wanted: Wanted, path: Option<&FastPath>) {
+        self.known[graph.function.index()].get_or_init(|| {
+            let is_leaf = path.is_some() || self.is_wanted_whole(graph, wanted);
+            is_leaf.then(|| self.cut_out(graph.clone(), entered, path))?
+        });
+    }
+
+    fn read(&self, id: FunctionId, wanted: Wanted) -> Option<Box<Leaf>> {
         let program = self.program;
         let may_have_path =
             wanted.fast_paths.is_some() && program.function(id).size() <= LARGEST_WITH_FAST_PATH;
         ((may_have_path || wanted.leaves && may_be_whole_leaf(program, id)) && is_anonymous(program, id))
             .then_some(())?;
-        let (mut graph, entered) = (self.load)(id)?;
-        if !(wanted.leaves && is_whole_leaf(program, &graph)) {
-            fast_path_for_callers(wanted.fast_paths?, &graph, entered)?.apply(
-                program,
-                &mut graph,
-                Offer::SideEntries,
-            );
-        }
+        let (graph, entered) = (self.load)(id)?;
+        let path = match self.is_wanted_whole(&graph, wanted) {
+            true => None,
+            false => Some(fast_path_for_callers(wanted.fast_paths?, &graph, entered)?),
+        };
+        self.cut_out(graph, entered, path.as_ref())
+    }
+
+    fn is_wanted_whole(&self, graph: &Graph, wanted: Wanted) -> bool {
+        wanted.leaves && is_whole_leaf(self.program, graph) && is_anonymous(self.program, graph.function)
+    }
+
+    /// The leaf that is `path`, or else the whole function.
+    fn cut_out(&self, mut graph: Graph, entered: u64, path: Option<&FastPath>) -> Option<Box<Leaf>> {
+        path.inspect(|path| path.apply(self.program, &mut graph, Offer::SideEntries));
         thread_jumps::run(&mut graph);
         graph.side_entries = graph.side_entries.iter().map(|&id| graph.live(id)).collect();
 
@@ -178,14 +193,8 @@ impl<'a> Leaves<'a> {
         let run =
             sizes().map(|(count, size)| count as f64 * size as f64).sum::<f64>() / entered.max(1) as f64;
         let finishes = (1.0 - leaving as f64 / entered.max(1) as f64).max(0.0);
-        (hot_size <= LARGEST_HOT_SIZE && run <= LARGEST_RUN).then_some(Leaf {
-            graph,
-            blocks,
-            entered,
-            finishes,
-            size,
-            hot_size,
-        })
+        (hot_size <= LARGEST_HOT_SIZE && run <= LARGEST_RUN)
+            .then(|| Box::new(Leaf { graph, blocks, entered, finishes, size, hot_size }))
     }
 
     fn can_copy(&self, graph: &Graph, id: BlockId) -> bool {

@@ -41,6 +41,11 @@ struct Site<'s> {
     side_exits: Vec<(BlockId, BlockId)>,
 }
 
+/// Whether so many calls could pay for a copy, which saves each of them two jumps.
+pub fn may_pay(price: Price, calls: u64) -> bool {
+    price.is_worth(2.0 * calls as f64, 0)
+}
+
 /// Returns each callee with how many calls it is spared.
 pub fn run(
     program: &Program,
@@ -59,7 +64,7 @@ pub fn run(
     while let Some(block) = graph.blocks.get(next) {
         let (id, count) = (BlockId(next as u32), block.count);
         next += 1;
-        if block.is_glued || !price.is_worth(2.0 * count as f64, 0) {
+        if block.is_glued || !may_pay(price, count) {
             continue;
         }
         // From the end, so that a long block is not copied over and over.

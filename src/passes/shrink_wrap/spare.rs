@@ -116,8 +116,8 @@ impl<'a> SpareRegisters<'a> {
     fn lost_by_unknown(&self) -> Registers {
         let facts = self.program.arch.facts();
         let find = || {
-            let relocations = self.program.image.dynamic_relocations().unwrap_or_default();
-            relocations.iter().any(|(relocation, _)| relocation.kind == facts.tls_descriptor)
+            let mut relocations = self.program.image.each_dynamic_relocation().into_iter().flatten();
+            relocations.any(|(relocation, _)| relocation.kind == facts.tls_descriptor)
         };
         if *self.has_tls_descriptors.get_or_init(find) { Registers::NONE } else { self.temporaries() }
     }

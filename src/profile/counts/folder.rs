@@ -34,7 +34,7 @@ pub fn files_within(folder: &Path, defined: &impl Deref<Target = Stems>) -> Opti
 }
 
 fn stems(path: &Path) -> Result<Stems> {
-    Ok(Stems::of(CountsFile::open(path)?.index()?.routines.iter().map(|routine| &*routine.2)))
+    Ok(Stems::of(CountsFile::open(path)?.index()?.routines.iter().map(|routine| &routine.2[..])))
 }
 
 fn with_code(paths: Vec<PathBuf>, codes: Vec<u64>, wanted: u64) -> Vec<PathBuf> {

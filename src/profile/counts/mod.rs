@@ -9,7 +9,7 @@ mod read;
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
-use serde_bytes::Bytes;
+use serde_bytes::{ByteBuf, Bytes};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use folder::{files_for, files_within, holds_one_program};
@@ -69,7 +69,7 @@ struct Description<'a> {
 #[derive(Serialize, Deserialize)]
 struct Index {
     /// The start, size and name of each function, by address.
-    routines: Vec<(u32, u32, Box<[u8]>)>,
+    routines: Vec<(u32, u32, ByteBuf)>,
     /// Where an indirect transfer can land in the instrumented code, and the address that this stands for.
     landings: Vec<(u32, u32)>,
 }
@@ -158,7 +158,7 @@ pub fn head(
             (
                 offset(routine.range.start),
                 (routine.range.end - routine.range.start) as u32,
-                names.spell(routine),
+                names.spell(routine).into_vec().into(),
             )
         });
         let mut landings: Vec<_> =

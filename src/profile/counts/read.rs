@@ -1,7 +1,6 @@
 //! Turns a file of counters into a profile.
 
 use std::fs::File;
-use std::io::Read;
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -60,9 +59,8 @@ pub(super) fn is_unfinished(path: &Path) -> bool {
 }
 
 fn unpack(packed: &[u8]) -> Option<Vec<u8>> {
-    let mut bytes = Vec::new();
-    zstd::Decoder::with_buffer(packed).ok()?.take(LARGEST_PART).read_to_end(&mut bytes).ok()?;
-    Some(bytes)
+    let size = zstd::zstd_safe::get_frame_content_size(packed).ok()?.filter(|&size| size <= LARGEST_PART)?;
+    zstd::bulk::decompress(packed, size as usize).ok()
 }
 
 impl<'p> CountsFile<'p> {
@@ -234,6 +232,9 @@ impl Counts {
 
 fn assemble(index: Index, parts: Vec<Counts>) -> Profile {
     let mut profile = Profile::default();
+    profile
+        .branches
+        .reserve(parts.iter().map(|part| part.jumps.len() + part.calls.len() + part.arrivals.len()).sum());
     let starts = Starts::new(index.routines.iter().map(|routine| routine.0.into()).collect());
     let mut numbers = vec![None; index.routines.len()];
     let mut locate = |profile: &mut Profile, address: u32| {
@@ -243,7 +244,7 @@ fn assemble(index: Index, parts: Vec<Counts>) -> Profile {
         };
         let (start, _, name) = &index.routines[routine];
         let function = *numbers[routine].get_or_insert_with(|| {
-            profile.functions.push(Function { name: name.clone(), shape: None });
+            profile.functions.push(Function { name: name[..].into(), shape: None });
             profile.functions.len() as u32 - 1
         });
         Location { function, offset: address.wrapping_sub(*start) }

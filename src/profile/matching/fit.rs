@@ -1,5 +1,6 @@
 //! How well a profile describes the program, and whether it is about this program at all.
 
+use rayon::prelude::*;
 use serde::Serialize;
 
 use super::annotate::Staleness;
@@ -72,7 +73,8 @@ impl Likeness {
     /// A merged profile has several mains, of which the likest counts.
     pub fn of(pairing: &Pairing, program: &Program) -> Likeness {
         let old = mains(pairing.profile.functions.iter().map(|function| &*function.name).zip(0..));
-        let new: Vec<_> = pairing.names.all().filter(|(name, _)| !old.is_empty() && is_main(name)).collect();
+        let all: Vec<_> = pairing.names.all().take_while(|_| !old.is_empty()).collect();
+        let new: Vec<_> = all.into_par_iter().filter(|(name, _)| is_main(name)).collect();
         let pairs = old.iter().flat_map(|old| new.iter().map(move |new| (old, new)));
         let compare = |(&(old_name, number), &(new_name, address))| match stem(old_name) == stem(new_name) {
             true => Likeness::of_main(pairing, program, number, address),

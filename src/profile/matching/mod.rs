@@ -12,8 +12,8 @@ mod stale;
 pub use annotate::Staleness;
 pub use fit::Fit;
 
-use super::model::Profile;
 use super::model::names::Names;
+use super::model::{Profile, total};
 use crate::ir::Graph;
 use crate::program::{FunctionId, Program};
 use annotate::Habits;
@@ -51,6 +51,11 @@ impl<'a> Binding<'a> {
 
     pub fn weight_of(&self, id: FunctionId) -> u64 {
         self.pairing.weight_of(id)
+    }
+
+    /// From other functions, if the profile has branches.
+    pub fn calls_to(&self, id: FunctionId) -> u64 {
+        self.pairing.shares.get(&id).map_or(0, |share| total(share.arrivals.iter().map(|arrival| arrival.1)))
     }
 
     /// How many functions had been entered once this one first was, if the profile tells.

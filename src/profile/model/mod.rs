@@ -171,13 +171,14 @@ impl Profile {
     /// How much each function ran: the calls to it, the branches and calls in it, and its samples. BOLT also
     /// lists the stubs that lead to other files, which weigh nothing.
     pub fn weights(&self) -> Vec<u64> {
-        let weight = |((number, function), entries): ((u32, &Function), u64)| {
-            let branches = self.branches_from(number).iter().map(|branch| branch.count);
-            let samples = self.samples_in(number).iter().map(|sample| sample.count);
-            let is_stub = function.name.ends_with(b"@PLT") || function.name.starts_with(b"__BOLT_PSEUDO_");
-            if is_stub { 0 } else { total(branches.chain(samples).chain([entries])) }
-        };
-        (0..).zip(&self.functions).zip(self.entry_counts()).map(weight).collect()
+        let mut weights = self.entry_counts();
+        let branches = self.branches.iter().map(|branch| (branch.from, branch.count));
+        for (at, count) in branches.chain(self.samples.iter().map(|sample| (sample.at, sample.count))) {
+            weights.get_mut(at.function as usize).into_iter().for_each(|weight| increase(weight, count));
+        }
+        let is_stub = |name: &[u8]| name.ends_with(b"@PLT") || name.starts_with(b"__BOLT_PSEUDO_");
+        let weight = |(function, weight): (&Function, u64)| if is_stub(&function.name) { 0 } else { weight };
+        self.functions.iter().zip(weights).map(weight).collect()
     }
 
     /// For each function, how often its start was reached.
@@ -231,6 +232,10 @@ impl Profile {
             sum.first_entries.extend(part.first_entries.iter().filter_map(|entry| {
                 Some(FirstEntry { function: *numbers.get(entry.function as usize)?, ..*entry })
             }));
+            // Their order is settled below, so the longer list can stay where it is.
+            if part.branches.len() > sum.branches.len() {
+                std::mem::swap(&mut sum.branches, &mut part.branches);
+            }
             sum.branches.append(&mut part.branches);
             sum.samples.append(&mut part.samples);
             sum.events.append(&mut part.events);

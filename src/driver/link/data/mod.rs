@@ -52,7 +52,7 @@ impl Order {
         used.sort_by_key(|&(id, Use { access, is_indirect, rank })| {
             (datum(id).kind, access, datum(id).size >= LARGE, is_indirect, rank, id)
         });
-        let mut can_say = dialect.filter();
+        let mut can_say = dialect.filter(inputs.objects.iter().map(|object| object.sections.len()).sum());
         used.retain(|&(id, _)| {
             datum(id).key.is_some_and(|key| movable.contains(&key) && can_say(datum(id).kind, key))
         });

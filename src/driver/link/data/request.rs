@@ -13,8 +13,8 @@ use crate::driver::link::scratch::Scratch;
 /// The C library puts this first in `.data`, and garbage collectors look for pointers from there on.
 const DATA_START: &[u8] = b"__data_start";
 
-/// lld tries each name in a script on every section of the link. With this many, that stays a small part of its work.
-const MOST_SECTIONS_FOR_LLD: usize = 512;
+/// lld tries each name in a script on every section of the link. With this many tries, that stays a small part of its work.
+const MOST_TRIES_FOR_LLD: usize = 1 << 25;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
@@ -40,17 +40,17 @@ impl Dialect {
         self == Dialect::Lld
     }
 
-    /// Tells which keys the host can be given, if it is asked in their order.
-    pub fn filter(self) -> impl FnMut(Kind, Key) -> bool {
-        let mut sections = 0;
+    /// Tells which keys the host can be given, if it is asked in their order. The inputs have `all_sections`.
+    pub fn filter(self, all_sections: usize) -> impl FnMut(Kind, Key) -> bool {
+        let mut tries = 0;
         let is_plain =
             |name: &[u8]| name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_.$".contains(byte));
         move |kind, key| match key {
             Key::Symbol(name) => is_plain(name) && name != DATA_START,
             Key::Section(name) => {
-                sections += 1;
+                tries += all_sections;
                 is_plain(name)
-                    && (self == Dialect::Gnu || (kind == Kind::Constant && sections <= MOST_SECTIONS_FOR_LLD))
+                    && (self == Dialect::Gnu || (kind == Kind::Constant && tries <= MOST_TRIES_FOR_LLD))
             }
         }
     }
