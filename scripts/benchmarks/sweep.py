@@ -1,4 +1,4 @@
-"""Fails unless every ELF file of many Debian packages can be shuffled, verifies, and still does its job"""
+"""Fails unless every ELF file of many Debian packages can be shuffled with all passes, verifies, and still does its job"""
 
 import os
 import shlex
@@ -13,6 +13,7 @@ from .common import PROJECT, WORKLOAD, Bench, Failed, output_of, table
 
 CHECKS = PROJECT / "workloads/sweep.txt"
 INPUT = PROJECT / "workloads/measure.cpp"
+PASSES = ["--inline-small-functions", "--inline-fast-paths", "--shrink-wrap", "--plt", "--tail-duplication"]
 ENTER = 'for name in dev proc; do mount --rbind "/$name" "$0/$name"; done; exec unshare --root="$0" --wd=/tmp "$@"'
 ENVIRONMENT = {"PATH": "/usr/bin:/usr/sbin", "HOME": "/tmp", "TZ": "UTC", "PYTHONDONTWRITEBYTECODE": "1"}
 
@@ -94,7 +95,7 @@ def is_program_or_library(path: Path) -> bool:
 def shuffle(bench: Bench, name: Path, plain: Path, tree: Path, tally: Tally) -> None:
     tally.files += 1
     try:
-        functions = bench.rewrite(plain / name, tree / name, "--shuffle=1")["functions"]
+        functions = bench.rewrite(plain / name, tree / name, "--shuffle=1", *PASSES)["functions"]
     except Failed as failure:
         is_refusal = failure.status == 1 and "internal error" not in failure.messages
         (tally.refusals if is_refusal else tally.faults).append(f"{name}: {failure.messages.strip()[-300:]}")

@@ -29,13 +29,12 @@ impl Price {
     /// With no profile, every change is made.
     pub const FREE: Price = Price(0.0);
 
+    /// Doubling the code is worth all jumps. Measured on clang: a quarter of that price gains nothing more.
     pub fn for_profile(program: &Program, weight: u64) -> Price {
-        // Measured on clang: a fifth of this gains less, and five times as much no more.
-        const BYTES_THAT_COST_ALL_JUMPS: u64 = 100_000_000;
-        // A small file notices growth sooner, and its time lies in fewer places.
-        const LEAST_BYTES: u64 = BYTES_THAT_COST_ALL_JUMPS / 3;
+        // A small program fits the caches anyway.
+        const LEAST_SIZE: u64 = 3_000_000;
         let size: u64 = program.functions.iter().map(Function::size).sum();
-        Price(weight.max(1) as f64 / (8 * size).clamp(LEAST_BYTES, BYTES_THAT_COST_ALL_JUMPS) as f64)
+        Price(weight.max(1) as f64 / size.max(LEAST_SIZE) as f64)
     }
 
     /// How many bytes some saved jumps pay for.
