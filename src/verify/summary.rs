@@ -17,10 +17,10 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// What the person who asked for the check should know, unless all was decided.
+    /// What the person who asked for the check should know, unless all was decided. Nearly every fast path relies on the
+    /// convention, so that alone is no news.
     pub fn caveat(&self) -> Option<String> {
-        (self.undecoded + self.undecided + self.assumed > 0)
-            .then(|| format!("the output verifies, but {}", self.gaps()))
+        (self.undecoded + self.undecided > 0).then(|| format!("the output verifies, but {}", self.gaps()))
     }
 
     fn gaps(&self) -> String {

@@ -237,7 +237,10 @@ pub fn can_borrow(program: &Program, insn: &Insn, bytes: &[u8], operands: &[Oper
 fn returns_at_once(program: &Program, address: u64) -> bool {
     const MOST_STEPS: usize = 64;
     let decode = |address| program.arch.describe(program.image.bytes_from(address), address).0;
+    // Unoptimized, it has a frame all the same.
+    let is_idle = |insn: &Insn| program.arch.frame_op(program.image.bytes_from(insn.address)).is_some();
     let next = |insn: &Insn| match insn.flow {
+        Flow::Next if is_idle(insn) => Some(decode(insn.end())),
         Flow::Nop | Flow::Mark => Some(decode(insn.end())),
         Flow::Jump => Some(decode(insn.target)),
         _ => None,

@@ -10,6 +10,7 @@ use crate::arch::{Effects, Facts, Flow, FrameOp, Insn, Operand, Register, Regist
 use crate::base::sorted::overlapping;
 use crate::ir::{Block, BlockId, Destination, Exit, Graph, Step, StepKind};
 use crate::program::Program;
+use crate::unwind::Unwind;
 
 const MOST_BLOCKS: usize = 48;
 const MOST_STEPS: usize = 400;
@@ -286,6 +287,11 @@ fn padding(program: &Program, graph: &Graph) -> Registers {
 impl Reader<'_> {
     fn block(&mut self, id: BlockId, start: Frame) -> Option<ReadBlock> {
         let (block, mut frame) = (&self.graph[id], start);
+        // Some compilers leave a frame's rules in force after it is gone. Such a block alone shows nothing to check new rules by.
+        let has_stale_rules =
+            |unwind: &Unwind| !unwind.has_no_frame_at(self.program.frames, block.range.start);
+        (start != Frame::default() || !self.graph.unwind.as_ref().is_some_and(has_stale_rules))
+            .then_some(())?;
         let mut lines = Vec::with_capacity(block.steps.len());
         for &step in &block.steps {
             let before = frame;

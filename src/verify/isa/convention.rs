@@ -25,6 +25,11 @@ pub const IN_ORDER: &[u16] = &[
 ];
 
 impl Convention {
+    /// How many bytes a call pushes.
+    pub fn call_depth(&self) -> i64 {
+        if self.link == 0 { 8 } else { 0 }
+    }
+
     pub fn number(&self, register: Registers) -> u16 {
         self.dwarf_numbers[register.trailing_zeros() as usize]
     }

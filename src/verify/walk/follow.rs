@@ -38,14 +38,14 @@ impl Walker<'_, '_> {
     }
 
     fn follow(&mut self, mut claim: Claim, mut is_own: bool) -> Result<(), Mismatch> {
-        // The pairs since the last call. A prologue may start as it did, and go on differently.
+        // The pairs since the last call or trap. A prologue may start as it did, and go on differently.
         let (origin, mut previous, mut run) = (claim.from, None, Vec::new());
         loop {
             let insns = match self.arrive(claim, is_own, previous) {
                 Ok(Some(insns)) => insns,
                 Err(mismatch)
-                    if is_own
-                        && [LIVE_REGISTER, RULES_DIFFER, STACK_TRACE_DIFFERS].contains(&mismatch.cause) =>
+                    if mismatch.cause == LIVE_REGISTER
+                        || is_own && [RULES_DIFFER, STACK_TRACE_DIFFERS].contains(&mismatch.cause) =>
                 {
                     run.push(claim.at);
                     return self.start_over(&run, mismatch);
@@ -78,8 +78,10 @@ impl Walker<'_, '_> {
                 return Ok(());
             }
             (claim, is_own, previous) = (Claim::direct(next, site), true, Some(old.flow));
-            if old.is_call() {
+            if old.is_call() || old.flow == Flow::Trap {
                 run.clear();
+            }
+            if old.is_call() {
                 self.found.calls.push(MovedCall::new(self.decoder, &old, new.address, new.end()));
                 if self.is_resumed(next.old) {
                     self.check_mark(claim)?;

@@ -26,9 +26,12 @@ impl Walker<'_, '_> {
     pub fn is_spare(&mut self, register: Registers, stretches: &[Stretch]) -> Option<bool> {
         let (&Stretch { function, start, is_from_caller }, callers) = stretches.split_first()?;
         let (convention, rewrite) = (self.decoder.convention(), self.rewrite);
-        let is_expendable =
-            is_from_caller && (convention.expendable | self.decoder.linkage_registers()) & register != 0;
-        let carries_nothing = is_expendable && convention.arguments & register == 0;
+        let is_volatile = (convention.expendable | self.decoder.linkage_registers()) & register != 0;
+        let is_expendable = is_from_caller && is_volatile;
+        // To a callee, any value is one from its caller.
+        let carries_nothing = |is_in_callee| {
+            (is_from_caller || is_in_callee) && is_volatile && convention.arguments & register == 0
+        };
         let (mut pending, mut seen, mut is_assumed) = (vec![(start, false)], HashSet::default(), false);
         while let Some((address, is_in_callee)) = pending.pop() {
             if !seen.insert((address, is_in_callee)) {
@@ -36,16 +39,18 @@ impl Walker<'_, '_> {
             }
             let insn = self.decode_old(address);
             let is_allowed = match insn.flow {
-                _ if (insn.reads | insn.updates) & register != 0 => return None,
+                _ if insn.reads & register != 0 => return None,
+                // Compilers set the low byte of a register whatever the rest holds.
+                _ if insn.updates & register != 0 => is_in_callee && carries_nothing(true),
                 _ if (insn.writes | insn.scratch) & register != 0 => continue,
-                _ if seen.len() > BUDGET => return carries_nothing.then_some(true),
+                _ if seen.len() > BUDGET => return carries_nothing(false).then_some(true),
                 Flow::Return if is_in_callee => continue,
                 Flow::Return => {
                     let entry = rewrite.tiles.at(function).map_or(function, |tile| tile.range.start);
                     is_expendable && (self.overwrites(function, register) || self.overwrites(entry, register))
                         || self.is_spare(register, callers).is_some()
                 }
-                Flow::IndirectCall | Flow::IndirectJump | Flow::Trap => carries_nothing,
+                Flow::IndirectCall | Flow::IndirectJump | Flow::Trap => carries_nothing(is_in_callee),
                 _ => {
                     let is_call = insn.flow == Flow::Call;
                     let ends = is_call

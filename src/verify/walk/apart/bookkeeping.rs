@@ -7,21 +7,9 @@ use crate::verify::claim::MovedCall;
 use crate::verify::isa::{Flow, Insn, Move, Registers, Text, Usage, each_register};
 use crate::verify::liveness::Need;
 use crate::verify::mismatch::Mismatch;
-use crate::verify::read::ElfFile;
 
 /// Judges the word that a store or a load has at an offset. A store names its register and its value.
 type Judge<'j> = &'j dyn Fn(i64, Option<(Registers, Value)>) -> Option<Value>;
-
-/// The register copies with which some code starts.
-#[derive(Default)]
-struct Opening {
-    /// Their shapes.
-    copies: Vec<u128>,
-    /// How many come before a jump.
-    forwarded: usize,
-    /// Whether a return follows them.
-    returns: bool,
-}
 
 impl Apart<'_, '_, '_> {
     /// Whether both instructions add a lower half of 0 to an address, and so only look like copies.
@@ -48,7 +36,10 @@ impl Apart<'_, '_, '_> {
     ) -> Result<bool, Mismatch> {
         let Some(side) = self.after_old(path, insn, new)? else { return Ok(false) };
         let call = path.calls.old;
-        self.note_old(path, insn, new)?;
+        // The old side may be ahead, at a label that the new one will reach through a side entry.
+        let rewrite = self.walker.rewrite;
+        self.check_anonymous(path, Both { old: insn.address, new }, |address| rewrite.is_entry(address))?;
+        self.note_old(path, insn);
         let state = &mut path.state;
         let mut side = side;
         state.unchanged &= !insn.writes;
@@ -77,45 +68,6 @@ impl Apart<'_, '_, '_> {
             _ => insn.end(),
         };
         Ok(true)
-    }
-
-    fn opening(&mut self, image: &ElfFile, mut address: u64) -> Opening {
-        const LONGEST: usize = 16;
-        let (decoder, mut opening) = (&mut *self.walker.decoder, Opening::default());
-        for _ in 0..LONGEST {
-            let insn = decoder.decode(image, address);
-            let copies =
-                |text| matches!(decoder.moves(&text)[..], [Move::Add { to: 1.., from: 1.., amount: 0 }]);
-            match insn.flow {
-                Flow::Return => return Opening { returns: true, ..opening },
-                Flow::Jump => opening.forwarded = opening.copies.len(),
-                Flow::Nop | Flow::Mark => {}
-                Flow::Next if decoder.text(image, address).is_some_and(copies) => {
-                    opening.copies.push(insn.shape)
-                }
-                _ => break,
-            }
-            address = if insn.flow == Flow::Jump { insn.target } else { insn.end() };
-        }
-        opening
-    }
-
-    /// A callee may be copied to its end before any pair has run. A call of the new side is then the caller's next one.
-    pub(super) fn is_other_call(&mut self, callee: u64, call: &Insn) -> bool {
-        let images = self.walker.rewrite.images;
-        let old = self.opening(images.old, callee);
-        old.returns && {
-            let new = self.opening(images.new, call.target);
-            !new.returns || new.copies != old.copies
-        }
-    }
-
-    /// Whether the old callee only passes its arguments on in other registers, and the new call leads past that.
-    pub(super) fn skips_forwarder(&mut self, callee: u64, call: &Insn) -> bool {
-        let images = self.walker.rewrite.images;
-        let old = self.opening(images.old, callee);
-        old.forwarded > 0
-            && !self.opening(images.new, call.target).copies.starts_with(&old.copies[..old.forwarded])
     }
 
     fn stack_pointer(&self) -> Registers {

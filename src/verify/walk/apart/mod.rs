@@ -6,6 +6,7 @@
 //! sides are *together* again once their registers and their stacks agree, and the plain walk goes on from there.
 
 mod bookkeeping;
+mod catch_up;
 mod pairs;
 mod unwinding;
 mod values;
@@ -40,6 +41,8 @@ struct Path {
     passed: Both<Vec<Insn>>,
     /// Whether the new side has come to its place by a transfer.
     has_jumped: bool,
+    /// The registers that its long jumps have overwritten since the last pair.
+    scratch: Registers,
     /// The callee that the old side has left since the last pair, and the registers that have stayed as that got them.
     left: Option<(u64, Registers)>,
 }
@@ -83,6 +86,7 @@ impl Apart<'_, '_, '_> {
             last: None,
             passed: Both::default(),
             has_jumped: false,
+            scratch: 0,
             left: None,
         });
         while let Some(path) = self.pending.pop() {
@@ -93,30 +97,32 @@ impl Apart<'_, '_, '_> {
 
     /// Up to the next branch.
     fn follow(&mut self, mut path: Path) -> Result<(), Mismatch> {
-        let rewrite = self.walker.rewrite;
-        let mut has_entered = path.last.is_some() && rewrite.is_entry(path.at.old);
+        let mut has_entered = path.last.is_some() && self.starts_function(path.at.old);
         loop {
             self.steps += 1;
             if self.steps > MOST_STEPS {
                 return Err(Mismatch::at(path.at, "the two sides never come together again"));
             }
             let (from, Some(insns)) = (path.at, self.skip(&mut path)?) else { return Ok(()) };
-            has_entered |= self
-                .walker
-                .passed
-                .old
-                .iter()
-                .any(|jump| jump.flow == Flow::Jump && rewrite.is_entry(jump.target));
+            for jump in self.walker.passed.old.clone().iter().filter(|insn| insn.flow == Flow::Jump) {
+                has_entered |= self.starts_function(jump.target);
+            }
             // The old side does not run on into another function before the new one has had its chance.
             if (has_entered || insns.old.flow == Flow::Call)
-                && let Some((together, from)) = self.catch_up(path.clone(), from, has_entered)
+                && let Some(meeting) = self.catch_up(path.clone(), from, has_entered)
             {
-                return self.rejoin(&together, from);
+                return self.rejoin(&meeting.path, meeting.from);
             }
             if std::mem::take(&mut has_entered) {
                 path.state.unchanged = Registers::MAX;
             }
+            let is_shared =
+                path.calls.old.is_none() && path.state.is_level() && self.is_shared(&path, &insns);
             if self.keep_old_books(&mut path, &insns.old, insns.new.address)? {
+                // Further ahead, the old side might overwrite a slot that the new one has yet to fill.
+                if is_shared {
+                    self.keep_new_books(&mut path, &insns.new)?;
+                }
                 continue;
             }
             if !self.completes_address(&insns) && self.keep_new_books(&mut path, &insns.new)? {
@@ -125,18 +131,20 @@ impl Apart<'_, '_, '_> {
 
             path.state.forget_freed_slots();
             // A prologue may go on after other instructions, and what it has saved so far must not be forgotten.
-            let may_be_prologue = self.known.is_empty() && path.calls.old.is_none() && path.state.has_slots();
+            let may_be_prologue =
+                self.known.is_empty() && path.calls.old.is_none() && path.state.has_begun_frame();
             let is_plain =
                 insns.old.flow == Flow::Next && insns.old.writes & self.walker.decoder.stack_pointer() == 0;
             // New code may later leave out a copy that changes nothing, or restore a register that has kept its value.
             let knows_more = self.lingers
                 && (is_plain || insns.old.flow == Flow::Branch)
+                && path.calls.new.is_none()
                 && self.walker.is_own(path.at.old)
-                && (path.state.has_slots() || path.state.has_twins());
+                && (path.state.has_begun_frame() || path.state.has_twins());
             if !(may_be_prologue && is_plain || knows_more) && self.may_rejoin(&path) {
                 return self.rejoin(&path, from);
             }
-            (path.left, path.has_jumped, path.passed.new) = (None, false, Vec::new());
+            (path.left, path.has_jumped, path.scratch, path.passed.new) = (None, false, 0, Vec::new());
             let Both { old, new } = self.run_pair(&mut path, insns)?;
             match old.flow {
                 Flow::Branch => return successors(&old, &new).try_for_each(|at| self.go(&path, at)),
@@ -146,55 +154,14 @@ impl Apart<'_, '_, '_> {
         }
     }
 
-    /// Where the new side's bookkeeping alone brings the two together, and from where it has come there. The old side has
-    /// entered a function, or is about to call one.
-    ///
-    /// The plain walk knows no two registers to be equal. So it must get the path when both sides have made the same copies,
-    /// even those that changed nothing.
-    fn catch_up(
-        &mut self,
-        mut path: Path,
-        mut from: Both<u64>,
-        has_entered: bool,
-    ) -> Option<(Path, Both<u64>)> {
-        const LONGEST: usize = 64;
-        let distance = |path: &Path| {
-            let scratch = path.passed.new.iter().fold(0, |all, jump| all | jump.scratch);
-            (path.state.differing_registers() & !scratch).count_ones()
-        };
-        let mut closest: Option<(Path, _)> = None;
-        for _ in 0..LONGEST {
-            let Both { old, new } = self.walker.decode(path.at);
-            let calls_alike = old.flow == Flow::Call
-                && new.flow == Flow::Call
-                && !self.is_other_call(old.target, &new)
-                && !self.skips_forwarder(old.target, &new);
-            if (has_entered && path.has_jumped || calls_alike) && self.may_rejoin(&path) {
-                closest = closest
-                    .filter(|(best, _)| distance(best) < distance(&path))
-                    .or(Some((path.clone(), from)));
-            }
-            // A copy that both sides are about to run is not the new side's alone.
-            let is_shared = old.flow == Flow::Next
-                && old.shape == new.shape
-                && (old.reads | old.updates) & self.walker.decoder.stack_pointer() == 0;
-            if is_shared || self.keep_new_books(&mut path, &new) != Ok(true) {
-                break;
-            }
-            from = path.at;
-            if !matches!(self.skip(&mut path), Ok(Some(_))) {
-                break;
-            }
-        }
-        closest
-    }
-
     /// Takes both sides past jumps and padding. `None` if both loop for ever.
     fn skip(&mut self, path: &mut Path) -> Result<Option<Both<Insn>>, Mismatch> {
         let first = self.walker.decode(path.at);
         let insns = match self.walker.skip(first) {
             Both { old: Some(old), new: Some(new) } => Both { old, new },
             Both { old: None, new: None } => return Ok(None),
+            // The new side may have a frame to build before it joins the loop.
+            Both { old: None, new: Some(new) } => Both { old: first.old, new },
             _ => return Err(Mismatch::at(path.at, "only one side loops for ever")),
         };
         let passed = self.walker.passed.clone();
@@ -213,6 +180,7 @@ impl Apart<'_, '_, '_> {
             }
             path.passed.new.push(*insn);
             path.has_jumped |= insn.flow == Flow::Jump;
+            path.scratch |= insn.scratch;
             for register in each_register(insn.scratch) {
                 let value = path.state.fresh();
                 path.state.new.set(register, value);
@@ -223,22 +191,32 @@ impl Apart<'_, '_, '_> {
     }
 
     /// For each old instruction that the path runs.
-    fn note_old(&mut self, path: &mut Path, insn: &Insn, new: u64) -> Result<(), Mismatch> {
-        let Walker { callers, rewrite, .. } = *self.walker;
-        // A program that computes the address of some code may patch it, or compare it with that of a fault. A PLT entry
-        // only stands for a function, which is still called.
-        let is_known =
-            |insn: &&Insn| callers.computed.contains(&insn.address) && !rewrite.is_in_plt(insn.address);
-        if let Some(known) =
-            path.passed.old.iter().chain([insn]).find(is_known).filter(|_| path.calls.old.is_some())
-        {
-            let at = Both { old: known.address, new };
-            return Err(Mismatch::at(at, "a function is inlined although its address is taken"));
-        }
+    fn note_old(&mut self, path: &mut Path, insn: &Insn) {
         self.add_edges(path, insn.address);
         (path.last, path.passed.old) = (Some(*insn), Vec::new());
         self.note_peer(path, insn);
-        Ok(())
+    }
+
+    /// A program that computes the address of some code may patch it, or compare it with that of a fault. So on its way
+    /// to `at`, the old side must not have passed such an address in a callee, if that `matters`.
+    fn check_anonymous(
+        &self,
+        path: &Path,
+        at: Both<u64>,
+        matters: impl Fn(u64) -> bool,
+    ) -> Result<(), Mismatch> {
+        let Walker { callers, rewrite, .. } = *self.walker;
+        // A PLT entry only stands for a function, which is still called.
+        let is_known = |&address: &u64| {
+            callers.computed.contains(&address) && !rewrite.is_in_plt(address) && matters(address)
+        };
+        let mut route = path.passed.old.iter().map(|insn| insn.address).chain([at.old]);
+        match route.find(is_known).filter(|_| path.calls.old.is_some()) {
+            Some(old) => {
+                Err(Mismatch::at(Both { old, ..at }, "a function is inlined although its address is taken"))
+            }
+            None => Ok(()),
+        }
     }
 
     /// Jump tables are read backwards along these. Edges in a callee would join all its calls.

@@ -43,7 +43,10 @@ impl Apart<'_, '_, '_> {
         self.check_sources(path, &old, &renaming)?;
         self.walker.compare_operands(Both { old: &old, new: &new })?;
         self.has_drifted |= !path.state.is_level() || !renaming.0.is_empty();
-        self.note_old(path, &old, new.address)?;
+        // Without relocations, the addresses that code builds are guesses, and any of them may hit a label by chance.
+        let rewrite = self.walker.rewrite;
+        self.check_anonymous(path, at, |address| !rewrite.keeps_old_code || rewrite.is_entry(address))?;
+        self.note_old(path, &old);
         self.check_unwinding(path, Some(&old), &new)?;
         self.check_handler(path, &old, &new)?;
         self.walker.count(&old);

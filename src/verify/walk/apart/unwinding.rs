@@ -28,12 +28,15 @@ struct View {
     preserved: Vec<Found>,
 }
 
-/// The rules of an old instruction, and where its stack pointer was.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// The rules of an old instruction, and the frame that it had.
+#[derive(Clone)]
 struct Peer {
     rules: Option<Rules>,
     trace: Option<TraceRule>,
     top: i64,
+    /// Its saved words, unless both sides had the same frame at the last pair.
+    slots: Option<Vec<i64>>,
+    is_in_callee: bool,
 }
 
 #[derive(Clone, Default)]
@@ -77,7 +80,7 @@ impl Apart<'_, '_, '_> {
     /// For a side entry. Its function has rules if the old callee has.
     pub(super) fn caller_after_call(&mut self, path: &Path) -> Caller {
         let (convention, side) = (self.walker.decoder.convention(), &path.state.new);
-        let stack = path.state.top(side) + if convention.link == 0 { 8 } else { 0 };
+        let stack = path.state.top(side) + convention.call_depth();
         let view = View {
             stack: Found::Sum(Value::Stack(0), stack),
             address: (Found::Sum(Value::ReturnAddress, 0), false),
@@ -85,15 +88,15 @@ impl Apart<'_, '_, '_> {
                 .map(|register| found(side.get(register)))
                 .collect(),
         };
-        let mut caller = Caller {
+        let here = Peer { is_in_callee: true, ..self.peer(path.at.old, &path.state) };
+        Caller {
             has_rules: self.walker.unwinders.old.rules(path.at.old).is_some(),
             has_trace: self.walker.rewrite.stack_traces.old.rule(path.at.old).is_some(),
             view: Some(Rc::new(view)),
             traced_stack: Some(stack),
-            ..Caller::default()
-        };
-        caller.peers.push(self.peer(path.at.old, &path.state));
-        caller
+            peers: path.caller.peers.iter().cloned().chain([here]).collect(),
+            is_level: false,
+        }
     }
 
     fn view(&self, saved: &SavedRegisters, side: &Side) -> Option<View> {
@@ -117,15 +120,16 @@ impl Apart<'_, '_, '_> {
 
     fn peer(&mut self, address: u64, state: &State) -> Peer {
         let trace = self.walker.rewrite.stack_traces.old.rule(address);
-        Peer { rules: self.walker.unwinders.old.rules(address), trace, top: state.top(&state.old) }
+        let (rules, top) = (self.walker.unwinders.old.rules(address), state.top(&state.old));
+        Peer { rules, trace, top, slots: None, is_in_callee: false }
     }
 
     /// Before an old instruction runs. An unwinder looks a call up by its last byte.
     pub(super) fn note_peer(&mut self, path: &mut Path, insn: &Insn) {
-        if path.caller.is_level && path.calls.old.is_none() {
-            let address = if insn.flow == Flow::Call { insn.end() - 1 } else { insn.address };
-            path.caller.peers.push(self.peer(address, &path.state));
-        }
+        let address = if insn.flow == Flow::Call { insn.end() - 1 } else { insn.address };
+        let is_in_callee = path.calls.old.is_some();
+        let slots = (is_in_callee || !path.caller.is_level).then(|| path.state.old.offsets().collect());
+        path.caller.peers.push(Peer { slots, is_in_callee, ..self.peer(address, &path.state) });
     }
 
     fn has_same_frames(&self, state: &State) -> bool {
@@ -135,6 +139,7 @@ impl Apart<'_, '_, '_> {
 
     /// After a pair.
     pub(super) fn forget_peers(&mut self, path: &mut Path) {
+        path.caller.peers.retain(|peer| !peer.is_in_callee);
         if path.calls.old.is_none() {
             path.caller.is_level = self.has_same_frames(&path.state);
             let own = path.caller.peers.pop().filter(|_| path.caller.is_level);
@@ -153,7 +158,11 @@ impl Apart<'_, '_, '_> {
         let top = state.top(&state.new);
         let is_level = caller.is_level || self.has_same_frames(state);
         let here = (old.is_none() && is_level && path.calls.old.is_none()).then(|| self.peer(at.old, state));
-        let peers = || caller.peers.iter().chain(&here).filter(|peer| peer.top == top);
+        let has_same_frame = |peer: &&Peer| {
+            (peer.top, peer.is_in_callee) == (top, path.calls.new.is_some())
+                && peer.slots.as_ref().is_none_or(|slots| state.new.offsets().eq(slots.iter().copied()))
+        };
+        let peers = || caller.peers.iter().chain(&here).filter(has_same_frame);
         // A frame that both sides have built since the start is level by now, but was not at the last pair.
         let is_own_pair = old.is_some() && path.calls.old.is_none();
         let is_faithful = !is_own_pair || state.is_level();

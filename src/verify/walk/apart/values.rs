@@ -64,9 +64,14 @@ impl Side {
         self.slots.iter().find(|slot| slot.0 == offset).map(|slot| slot.1)
     }
 
+    /// Those of its slots, in order.
+    pub fn offsets(&self) -> impl Iterator<Item = i64> {
+        self.slots.iter().map(|slot| slot.0)
+    }
+
     pub fn spend(&mut self, is_spent: impl Fn(i64) -> bool) {
-        let offsets = self.slots.iter().map(|slot| slot.0);
-        self.spent = offsets.filter(|offset| is_spent(*offset) || self.spent.contains(offset)).collect();
+        self.spent =
+            self.offsets().filter(|offset| is_spent(*offset) || self.spent.contains(offset)).collect();
     }
 
     pub fn store(&mut self, offset: i64, value: Value) {
@@ -110,8 +115,10 @@ impl State {
         self.new.slots.retain(|slot| slot.0 >= tops[1]);
     }
 
-    pub fn has_slots(&self) -> bool {
+    /// Whether the new side has saved a register, or signed its return address.
+    pub fn has_begun_frame(&self) -> bool {
         !self.new.slots.is_empty()
+            || self.new.registers.iter().any(|value| matches!(value, Value::Signed { .. }))
     }
 
     /// Whether two registers of the old side are known to be equal.
@@ -133,13 +140,18 @@ impl State {
     }
 
     pub fn stacks_agree(&self) -> bool {
-        let offsets = self.old.slots.iter().chain(&self.new.slots).map(|slot| slot.0);
+        let offsets = self.old.offsets().chain(self.new.offsets());
         offsets.filter(|&offset| offset >= self.top(&self.old)).all(|offset| self.slot_agrees(offset))
     }
 
     /// Whether nothing at all tells the sides apart.
     pub fn is_level(&self) -> bool {
         self.stacks_agree() && self.differing_registers() & self.stack_pointer == 0
+    }
+
+    fn values(&mut self) -> impl Iterator<Item = &mut Value> {
+        let sides = [&mut self.old, &mut self.new].into_iter();
+        sides.flat_map(|side| side.registers.iter_mut().chain(side.slots.iter_mut().map(|slot| &mut slot.1)))
     }
 
     /// Lets a pair of instructions at some bytes of the stack. Returns false if the sides have different words there.
@@ -149,14 +161,11 @@ impl State {
         let agrees = touched.all(|slot| self.slot_agrees(slot.0));
         self.old.slots.retain(|slot| !is_touched(slot));
         self.new.slots.retain(|slot| !is_touched(slot));
-        for register in each_register(Registers::MAX) {
-            for loaded in [self.old.get(register), self.new.get(register)] {
-                if matches!(loaded, Value::Stored(at) if is_touched(&(at, loaded))) {
-                    let earlier = self.fresh();
-                    let registers = self.old.registers.iter_mut().chain(&mut self.new.registers);
-                    registers.filter(|value| **value == loaded).for_each(|value| *value = earlier);
-                }
-            }
+        // What was loaded from there earlier keeps its value, which the word may now lose.
+        let is_stale = |value: &Value| matches!(*value, Value::Stored(at) if is_touched(&(at, *value)));
+        while let Some(loaded) = { self.values().map(|value| *value).find(is_stale) } {
+            let earlier = self.fresh();
+            self.values().filter(|value| **value == loaded).for_each(|value| *value = earlier);
         }
         agrees
     }
