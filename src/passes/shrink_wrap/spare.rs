@@ -27,11 +27,12 @@ struct Intake {
     passes_on: Vec<(u64, Registers)>,
 }
 
-/// Both memories hold what depends on the image alone, so the order of questions does not show.
+/// The memories hold what depends on the image alone, so the order of questions does not show.
 pub struct SpareRegisters<'a> {
     program: &'a Program<'a>,
     lost: Mutex<HashMap<(u64, u8), Registers>>,
     intakes: Mutex<HashMap<u64, Arc<Intake>>>,
+    ways_back: Mutex<HashMap<u64, bool>>,
     has_tls_descriptors: OnceLock<bool>,
 }
 
@@ -43,6 +44,11 @@ fn remembered<K: Hash + Eq, V: Clone>(memory: &Mutex<HashMap<K, V>>, key: K, fin
         open().insert(key, value.clone());
         value
     })
+}
+
+/// Whether the next function runs after this instruction.
+fn runs_out(function: &Function, insn: &Insn) -> bool {
+    insn.continues() && !insn.may_not_return() && !function.contains(insn.end())
 }
 
 /// The places that a walk has yet to go on from, each with some registers. It returns to one only with more of them.
@@ -64,8 +70,8 @@ impl Paths {
 
 impl<'a> SpareRegisters<'a> {
     pub fn new(program: &'a Program<'a>) -> Self {
-        let (lost, intakes, has_tls_descriptors) = Default::default();
-        SpareRegisters { program, lost, intakes, has_tls_descriptors }
+        let (lost, intakes, ways_back, has_tls_descriptors) = Default::default();
+        SpareRegisters { program, lost, intakes, ways_back, has_tls_descriptors }
     }
 
     /// The registers that no code reads, and those that no code reads after a return. `excluded` are in neither.
@@ -189,7 +195,8 @@ impl<'a> SpareRegisters<'a> {
                     Flow::Jump | Flow::Branch => intake.passes_on.push((insn.target, open)),
                     Flow::Call => {
                         intake.passes_on.push((insn.target, open));
-                        let returns = !program.seems_not_to_return(insn.target);
+                        let returns =
+                            !program.seems_not_to_return(insn.target) || self.has_way_back(insn.target);
                         open =
                             if returns { open - self.lost_by(insn.target, DEEPEST) } else { Registers::NONE };
                     }
@@ -200,7 +207,7 @@ impl<'a> SpareRegisters<'a> {
                     }
                     _ => {}
                 }
-                if insn.continues() && !insn.may_not_return() && !function.contains(insn.end()) {
+                if runs_out(function, &insn) {
                     intake.reads |= open;
                 }
                 address = if insn.continues() { insn.end() } else { 0 };
@@ -209,10 +216,27 @@ impl<'a> SpareRegisters<'a> {
         intake
     }
 
-    /// The labels that are known, and all code that does not follow from the instruction before it.
-    fn possible_cases(&self, function: &Function) -> Vec<u64> {
+    /// A function that returns can still be some function's last call, if the compiler was told that it does not there.
+    fn has_way_back(&self, entry: u64) -> bool {
+        let Some(id) = self.program.function_at(entry) else { return true };
+        let function = self.program.function(id);
+        let leaves = |insn: &Insn| match insn.flow {
+            Flow::Return | Flow::IndirectJump => true,
+            Flow::Jump | Flow::Branch if !function.contains(insn.target) => true,
+            _ => runs_out(function, insn),
+        };
+        remembered(&self.ways_back, entry, || self.decode(function).insns.iter().any(leaves))
+    }
+
+    fn decode(&self, function: &Function) -> Code {
         let mut code = Code::default();
         function.fragments.iter().for_each(|range| self.program.decode(range, &mut code));
+        code
+    }
+
+    /// The labels that are known, and all code that does not follow from the instruction before it.
+    fn possible_cases(&self, function: &Function) -> Vec<u64> {
+        let code = self.decode(function);
         let starts =
             code.insns.iter().filter(|insn| !insn.continues() || insn.may_not_return()).map(Insn::end);
         let listed = function.labels.iter().chain(&function.guessed_targets).copied();
