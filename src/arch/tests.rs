@@ -217,3 +217,26 @@ fn riscv_halves_add_up_to_the_distance() {
         assert_eq!(store >> 25 << 5 | store >> 7 & 31, load >> 20);
     }
 }
+
+/// Vector registers have their fields in the same places, so a class that is mistaken for another renames those.
+#[test]
+fn aarch64_renames_the_integer_registers_that_capstone_sees() {
+    use capstone::arch::{BuildsCapstone, arm64};
+    let (arch, mut renamed) = (AArch64::new(false, false), 0);
+    let capstone = capstone::Capstone::new().arm64().mode(arm64::ArchMode::Arm).build().unwrap();
+    let text = |code: &[u8]| Some(capstone.disasm_all(code, 0).ok()?.first()?.op_str()?.to_owned());
+    let swap = |Register(number)| Register(if number < 28 { number ^ 1 } else { number });
+    let named = regex::Regex::new(r"\b([wx])(\d+)\b").unwrap();
+    for code in (0..300_000u64).map(|n| (xxh3_64(&n.to_le_bytes()) as u32).to_le_bytes()) {
+        let Some((new, old)) = arch.rename(&code, &swap).zip(text(&code)) else { continue };
+        let effects = arch.describe(&code, 0).1;
+        let expected = named.replace_all(&old, |name: &regex::Captures| {
+            let register = Register(name[2].parse().unwrap());
+            assert!((effects.reads | effects.clobbers).contains(register), "{code:x?}: {old}");
+            format!("{}{}", &name[1], swap(register).0)
+        });
+        assert_eq!(text(&new).as_deref(), Some(&*expected), "{code:x?}");
+        renamed += usize::from(expected != old);
+    }
+    assert!(renamed > 30_000, "{renamed}");
+}

@@ -22,6 +22,11 @@ fn set<const N: usize>(numbers: [u32; N]) -> Registers {
     Registers::of(&numbers)
 }
 
+/// `dup`, `ins`, `smov` and `umov`, but for the `ins` between two vectors.
+pub(super) fn is_lane_copy(word: u32) -> bool {
+    word & 0xbfe0_8400 == 0x0e00_0400
+}
+
 pub(super) fn of(word: u32) -> Effects {
     let [d, n, a, m] = [0, 5, 10, 16].map(|start| field(word, start, 5));
     let fields = Fields { word, d, n, a, m };
@@ -219,7 +224,7 @@ impl Fields {
 
     fn floating_point(&self) -> Effects {
         let converts = self.word & 0x5f20_fc00 == 0x1e20_0000 || self.word & 0x5f20_0000 == 0x1e00_0000;
-        let copies = self.word & 0x9fe0_8400 == 0x0e00_0400;
+        let copies = is_lane_copy(self.word);
         let to_integer = (converts && !matches!(field(self.word, 16, 3), 2 | 3 | 7))
             || (copies && matches!(field(self.word, 11, 4), 5 | 7));
         let reads = if converts || copies { set([self.n]) } else { Registers::NONE };

@@ -9,6 +9,8 @@ use crate::arch::{
 
 const AUTIASP: u32 = 0xd503_23bf;
 const MOV: u32 = 0xaa00_03e0;
+/// `fmov x0, v0.d[1]`.
+const MOVE_UPPER_HALF: u32 = 0x9eae_0000;
 const SUBTRACTS: u32 = 1 << 30;
 const LOADS: u32 = 1 << 22;
 const STP: u32 = 0xa800_0000;
@@ -113,8 +115,14 @@ fn register_fields(word: u32) -> Option<&'static [u32]> {
         },
         0b0111 | 0b1111 => {
             let effects = super::effects::of(word);
-            let copies = word & 0x9fe0_8400 == 0x0e00_0400;
+            let copies = super::effects::is_lane_copy(word);
+            // FEAT_FPRCVT has conversions between vector registers where there was room among these.
+            let is_later_conversion = word & 0x5f20_fc00 == 0x1e20_0000
+                && field(word, 19, 2) != 0
+                && field(word, 16, 3) >= 2
+                && word & !0x1_03ff != MOVE_UPPER_HALF;
             match () {
+                _ if is_later_conversion => return None,
                 _ if !effects.clobbers.is_empty() => &[D],
                 _ if copies && !matches!(field(word, 11, 4), 1 | 3) => &[],
                 _ if !effects.reads.is_empty() && (copies || matches!(field(word, 16, 3), 2 | 3 | 7)) => &[N],
