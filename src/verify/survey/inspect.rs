@@ -70,7 +70,8 @@ fn compare(
         while address < part.end {
             let old = decoder.decode(before, address);
             let within = address..old.end().min(part.end);
-            let mut differs = is_changed && before.bytes(&within) != after.bytes(&within);
+            let mut differs = is_changed && before.bytes(&within) != after.bytes(&within)
+                || is_changed && rewrite.keeps_old_code && starts_long_jump(rewrite, decoder, &old);
             let mut new = if differs { &decoder.decode(after, address) } else { &old };
             let is_replaced = differs && !is_alike(&old, new);
             if rewrite.keeps_old_code {
@@ -123,6 +124,16 @@ fn compare(
 }
 
 /// A no-op's operand is no reference, so it may not change.
+/// The first instruction of a long jump may by chance be the one that it was written over.
+fn starts_long_jump(rewrite: &Rewrite, decoder: &mut dyn InsnDecoder, old: &Insn) -> bool {
+    const LONGEST_REST: u64 = 8;
+    let differ = |end| rewrite.images.map(|image| image.bytes(&(old.end()..end))).differ();
+    differ(old.end() + LONGEST_REST) && {
+        let new = decoder.decode(rewrite.images.new, old.address);
+        new.flow == Flow::Jump && new.len > old.len && differ(new.end())
+    }
+}
+
 fn is_alike(old: &Insn, new: &Insn) -> bool {
     let traits = |insn: &Insn| (insn.len, insn.flow, insn.shape, insn.is_negated, insn.scratch);
     traits(old) == traits(new) && old.flow != Flow::Nop

@@ -137,7 +137,7 @@ impl Walker<'_, '_> {
 
         let inserted: Vec<_> =
             passed.new.iter().filter(|insn| !self.survey.is_in_place(rewrite, insn.address)).collect();
-        let (mut peers, source) = (Vec::new(), claim.from.old);
+        let (mut peers, source, mut follows_mark) = (Vec::new(), claim.from.old, false);
         if !inserted.is_empty() {
             // A function that is one jump has a stub that looks like a patched reference.
             let is_peer = is_own
@@ -150,6 +150,7 @@ impl Walker<'_, '_> {
             let mark =
                 first.filter(|first| does_nothing(first) && first.continues() && first.end() == claim.at.old);
             peers.extend(mark.map(|mark| mark.address));
+            follows_mark = mark.is_some();
         }
         let is_start =
             rewrite.runtime_data.is_some() && claim.from == rewrite.images.map(ElfFile::entry_point);
@@ -160,8 +161,9 @@ impl Walker<'_, '_> {
             if insn.flow == Flow::Probe {
                 self.check_probe(overwritten, at)?;
             } else if overwritten != 0 {
-                let enters =
-                    old_route().any(|address| rewrite.is_entry(address) || rewrite.tiles.starts_at(address));
+                let enters = follows_mark
+                    || old_route()
+                        .any(|address| rewrite.is_entry(address) || rewrite.tiles.starts_at(address));
                 self.check_scratch(
                     overwritten,
                     if enters { self.decoder.linkage_registers() } else { 0 },

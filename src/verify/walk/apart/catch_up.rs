@@ -64,7 +64,9 @@ impl Apart<'_, '_, '_> {
             let insns = self.walker.decode(path.at);
             if (has_entered && path.has_jumped || self.calls_alike(&insns)) && self.may_rejoin(&path) {
                 let is_as_close = when_shared.is_none_or(|before| distance(&path) <= before);
-                if has_entered && is_as_close && self.has_jumped_to_unwind_entry(&path) {
+                // A PLT may have no unwind entry.
+                let is_in_place = !path.at.differ();
+                if has_entered && is_as_close && (is_in_place || self.has_jumped_to_unwind_entry(&path)) {
                     keep_closer(&mut at_new_entry, &path, from);
                 }
                 if when_shared.is_none() {
