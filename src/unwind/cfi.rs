@@ -170,6 +170,11 @@ impl Rows {
         &self.states[id.0 as usize]
     }
 
+    /// Whether some state has a register at this offset from the CFA.
+    pub fn ever_saves(&self, register: Register, offset: i64) -> bool {
+        self.states.iter().any(|state| state.rule(register) == Some(&Rule::Offset(offset)))
+    }
+
     pub fn at(&self, address: u64) -> Option<StateId> {
         Some(self.overlapping(address..address + 1).first()?.state)
     }

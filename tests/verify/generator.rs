@@ -41,6 +41,7 @@ word trace;
 thread_local word local;
 struct Guard { word value; ~Guard() { trace = trace * 31 + value; } };
 [[gnu::cold, gnu::noinline]] word rarely(word h) { trace += h; return h >> 3; }
+[[gnu::noinline]] word horner(word *p, int n) { word h = 0; while (n--) h = h * 3 + *p++; return h; }
 [[noreturn, gnu::noinline]] void fail(word h) { throw Other{h}; }
 #if __x86_64__
 #define STEP1 "lea 1(%0), %0\n"
@@ -142,6 +143,8 @@ impl Generator {
                 format!("if ({condition}) {one} = {other} + (unsigned char)k; else {other} = (int){one};"),
                 format!("for (word n = {one} & 3; n; n--) {other} = {other} * 5 + n;"),
                 format!("{{ volatile word pair[2] = {{{one}, k}}; {other} += pair[h & 1]; }}"),
+                format!("{{ word row[40] = {{}}; row[{one} & 31] = k; {other} += row[h & 31]; }}"),
+                format!("{{ word pair[] = {{{one}, k}}; {other} += horner(pair, 1 + (h & 1)); }}"),
             ];
             writeln!(self.text, "{}", self.random.pick(&statements))?;
         }

@@ -80,9 +80,15 @@ struct Reader<'r> {
     padding: Registers,
 }
 
+impl Line {
+    pub fn uses_stack(&self) -> bool {
+        matches!(self.action, Action::Compute { uses_stack: true, .. })
+    }
+}
+
 impl ReadBlock {
     pub fn uses_stack(&self) -> bool {
-        self.lines.iter().any(|line| matches!(line.action, Action::Compute { uses_stack: true, .. }))
+        self.lines.iter().any(Line::uses_stack)
     }
 
     pub fn leaves(&self) -> bool {
@@ -334,7 +340,9 @@ impl Reader<'_> {
                 Action::Save(slots.registers())
             }
             Some(FrameOp::Store { step, slots })
-                if (slots.registers() - (savable - frame.saved)).is_empty() && slots.offset >= 0
+                if (slots.registers() - (savable - frame.saved)).is_empty()
+                    && slots.offset >= 0
+                    && self.is_described(slots, frame.depth - step)
                     || step == -8 && (facts.stack_padding - frame.saved).contains(slots.first) =>
             {
                 frame.depth -= step;
@@ -369,6 +377,16 @@ impl Reader<'_> {
                 Action::SetFramePointer
             }
             _ => self.computation(step, bytes, op, frame)?,
+        })
+    }
+
+    /// Whether the unwind rules know these slots. With `preserve_none`, such a register is an argument like any other.
+    fn is_described(&self, slots: Slots, depth: i64) -> bool {
+        let facts = self.program.arch.facts();
+        self.graph.unwind.as_ref().is_none_or(|unwind| {
+            slots.iter().all(|(register, offset)| {
+                unwind.rows.ever_saves(facts.dwarf_number(register), offset - depth - facts.call_depth())
+            })
         })
     }
 

@@ -173,7 +173,7 @@ impl Writer<'_> {
     fn copy(&self, block: &ReadBlock, points: &[Point]) -> Option<NewBlock> {
         let (mut builder, mut code) = (self.builder(&block.start), Vec::new());
         let old = &self.graph[block.id];
-        for (line, around) in block.lines.iter().zip(points.windows(2)) {
+        for (index, (line, around)) in block.lines.iter().zip(points.windows(2)).enumerate() {
             let place = (self.graph.origin(&line.step), line.step.frame, &line.before, around[0]);
             // An indirect call must land on a mark, which a signature would have been.
             let mark = self.arch.landing_mark(self.graph.bytes(self.program, &line.step));
@@ -186,8 +186,13 @@ impl Writer<'_> {
                 builder.reach(&self.shrunk(&Frame { is_signed: true, ..Frame::default() }))?;
             }
             for (text, touched) in self.texts(line, around[0].changed, around[1].live)? {
-                // The frame follows late, so that one step of the stack pointer stands for several.
-                if touched.overlaps(self.economy.kept | self.facts.stack_pointer().into()) {
+                // A compiler may take the address of a local before it makes room for it.
+                let may_reach_below = self.economy.is_whole_size
+                    && builder.frame.depth < line.before.depth
+                    && (!self.is_entry(block) || block.lines[..index].iter().any(Line::uses_stack));
+                // Otherwise the frame follows late, so that one step of the stack pointer stands for several.
+                if may_reach_below || touched.overlaps(self.economy.kept | self.facts.stack_pointer().into())
+                {
                     builder.reach(&self.shrunk(&line.before))?;
                 }
                 self.take_new_code(&mut builder, place, &mut code);

@@ -56,6 +56,9 @@ impl Apart<'_, '_, '_> {
         }
         let top = state.top(&side);
         side.spend(|offset| offset < top);
+        if top > state.top(&state.old) {
+            state.named = state.named.max(top);
+        }
         state.old = side;
         state.floor = state.floor.max(state.top(&state.old));
         path.at.old = match (insn.flow, call) {
@@ -106,6 +109,8 @@ impl Apart<'_, '_, '_> {
             insn.reads & padding != 0 && text.mnemonic == "push" && self.is_blind_to_padding(insn.address);
         let saved =
             self.saved_registers() & state.unchanged & if text.mnemonic == "push" { !0 } else { !padding };
+        let is_plain_store = insn.writes == 0 && insn.updates == 0 && insn.reads & self.stack_pointer() != 0;
+        let saved = if is_plain_store { saved & !self.undescribed(insn, saved & insn.reads) } else { saved };
         let judge = |offset, stored| match stored {
             Some((register, value)) => {
                 (saved & register != 0).then_some(if is_padding { Value::Junk } else { value })
@@ -117,6 +122,19 @@ impl Apart<'_, '_, '_> {
             side.set(insn.writes & self.walker.decoder.probes().flags.0, Value::Junk);
             side
         }))
+    }
+
+    /// Those of some stored registers that the unwind rules never call saved. With `preserve_none` they hold arguments.
+    fn undescribed(&mut self, store: &Insn, mut registers: Registers) -> Registers {
+        let (convention, unwinder) = (self.walker.decoder.convention(), &mut self.walker.unwinders.old);
+        let Some(end) = unwinder.frame(store.address).map(|frame| frame.range.end) else { return 0 };
+        for address in (store.address..end).step_by(self.walker.decoder.alignment()) {
+            let Some(saved) = unwinder.saved(address).filter(|_| registers != 0) else { return 0 };
+            registers = each_register(registers)
+                .filter(|&register| saved.offset_of(convention.number(register)).is_none())
+                .sum();
+        }
+        registers
     }
 
     /// Compilers push a register to align the stack. Its value does not matter if the function has no way to get at it.

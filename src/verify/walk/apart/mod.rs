@@ -114,7 +114,7 @@ impl Apart<'_, '_, '_> {
                 return self.rejoin(&meeting.path, meeting.from);
             }
             if std::mem::take(&mut has_entered) {
-                path.state.unchanged = Registers::MAX;
+                (path.state.unchanged, path.state.named) = (Registers::MAX, path.state.floor);
             }
             let is_shared =
                 path.calls.old.is_none() && path.state.is_level() && self.is_shared(&path, &insns);

@@ -101,7 +101,7 @@ impl Apart<'_, '_, '_> {
     }
 
     fn check_sources(&mut self, path: &mut Path, old: &Insn, renaming: &Renaming) -> Result<(), Mismatch> {
-        let (decoder, state) = (&self.walker.decoder, &mut path.state);
+        let (decoder, state) = (&self.walker.decoder, &path.state);
         // The flags are not told apart, so any instruction that leaves them may read them.
         let flags = decoder.probes().flags.0 & !old.writes;
         let sources = match old.flow {
@@ -111,35 +111,48 @@ impl Apart<'_, '_, '_> {
             }
             _ => old.reads | old.updates | flags,
         };
-        // The frame is in use from the lowest address on that an instruction gets.
-        let mut lowest = None;
-        for register in each_register(sources) {
-            let value = state.old.get(register);
-            if !agree(value, Some(state.new.get(renaming.of(register)))) {
-                return Err(Mismatch::at(path.at, "an instruction reads another value"));
-            }
-            if let Value::Stack(offset) = value {
-                lowest = Some(offset.min(lowest.unwrap_or(offset)));
-            }
+        if each_register(sources)
+            .any(|register| !agree(state.old.get(register), Some(state.new.get(renaming.of(register)))))
+        {
+            return Err(Mismatch::at(path.at, "an instruction reads another value"));
         }
-        let Some(mut lowest) = lowest.filter(|_| old.flow != Flow::Return) else { return Ok(()) };
-        let (text, mut is_sound) = (decoder.text(self.walker.rewrite.images.old, old.address), true);
-        for step in text.map_or(Vec::new(), |text| decoder.moves(&text)) {
-            let (base, offset, size) = match step {
-                Move::Load { base: base @ 1.., offset, size, .. } => (base, offset, size.into()),
-                Move::Store { base: base @ 1.., offset, .. } => (base, offset, 1),
-                Move::Add { from: base @ 1.., amount, .. } => (base, amount, 0),
-                _ => continue,
-            };
-            if let Value::Stack(start) = state.old.get(base) {
+        match old.flow == Flow::Return || self.may_use_stack(path, old, sources) {
+            true => Ok(()),
+            false => Err(Mismatch::at(path.at, FRAMES_DIFFER)),
+        }
+    }
+
+    /// Whether the new side has as much of the frame as a pair can reach, with the same words in it.
+    fn may_use_stack(&self, path: &mut Path, old: &Insn, sources: Registers) -> bool {
+        let (decoder, state, mut agrees) = (&self.walker.decoder, &mut path.state, true);
+        let offset_of =
+            |register| if let Value::Stack(offset) = state.old.get(register) { Some(offset) } else { None };
+        if let Some(mut lowest) = each_register(sources).filter_map(offset_of).min() {
+            let text = decoder.text(self.walker.rewrite.images.old, old.address);
+            for step in text.map_or(Vec::new(), |text| decoder.moves(&text)) {
+                let (base, offset, size) = match step {
+                    Move::Load { base: base @ 1.., offset, size, .. } => (base, offset, size.into()),
+                    Move::Store { base: base @ 1.., offset, .. } => (base, offset, 1),
+                    Move::Add { from: base @ 1.., amount, .. } => (base, amount, 0),
+                    _ => continue,
+                };
+                let Value::Stack(start) = state.old.get(base) else { continue };
                 let offset = start.wrapping_add(offset as i64);
-                is_sound &= size == 0 || state.touch(offset, size);
-                lowest = lowest.min(offset);
+                if base & (decoder.stack_pointer() | decoder.convention().frame_pointer) != 0 {
+                    agrees &= size == 0 || state.touch(offset, size);
+                    lowest = lowest.min(offset);
+                } else if size != 0 {
+                    // A pointer to a local does not lead out of it, whatever code that never runs would do with it.
+                    state.forget_loads(offset, size);
+                }
             }
+            state.floor = state.floor.min(lowest.max(state.top(&state.old)));
+            state.named = state.named.min(lowest);
         }
-        state.floor = state.floor.min(lowest.max(state.top(&state.old)));
-        is_sound &= state.top(&state.new) <= state.floor;
-        if is_sound { Ok(()) } else { Err(Mismatch::at(path.at, FRAMES_DIFFER)) }
+        if path.calls.old.is_none() {
+            state.floor = state.floor.min(state.named.max(state.top(&state.old)));
+        }
+        agrees && state.top(&state.new) <= state.floor
     }
 
     fn set_results(&mut self, path: &mut Path, insns: Both<&Insn>, renaming: &Renaming) {

@@ -47,6 +47,8 @@ pub struct State {
     pub lost: Registers,
     /// The lowest offset at which the program may have data. A signal overwrites all below the stack pointer.
     pub floor: i64,
+    /// The lowest offset that an instruction has named. The stack pointer may only get there later.
+    pub named: i64,
     computed: u32,
 }
 
@@ -91,7 +93,17 @@ impl State {
         side.set(stack_pointer, Value::Stack(0));
         let (old, new) = (side.clone(), side);
         let (unchanged, unchanged_in_caller) = (Registers::MAX, 0);
-        State { old, new, stack_pointer, unchanged, unchanged_in_caller, lost: 0, floor: 0, computed: 0 }
+        State {
+            old,
+            new,
+            stack_pointer,
+            unchanged,
+            unchanged_in_caller,
+            lost: 0,
+            floor: 0,
+            named: 0,
+            computed: 0,
+        }
     }
 
     pub fn fresh(&mut self) -> Value {
@@ -156,18 +168,22 @@ impl State {
 
     /// Lets a pair of instructions at some bytes of the stack. Returns false if the sides have different words there.
     pub fn touch(&mut self, offset: i64, size: i64) -> bool {
-        let is_touched = |slot: &(i64, Value)| slot.0 < offset.saturating_add(size) && offset < slot.0 + 8;
+        let is_touched = |slot: &(i64, Value)| overlaps(slot.0, offset, size);
         let mut touched = self.old.slots.iter().chain(&self.new.slots).filter(|slot| is_touched(slot));
         let agrees = touched.all(|slot| self.slot_agrees(slot.0));
         self.old.slots.retain(|slot| !is_touched(slot));
         self.new.slots.retain(|slot| !is_touched(slot));
-        // What was loaded from there earlier keeps its value, which the word may now lose.
-        let is_stale = |value: &Value| matches!(*value, Value::Stored(at) if is_touched(&(at, *value)));
+        self.forget_loads(offset, size);
+        agrees
+    }
+
+    /// What was loaded from some bytes earlier keeps its value, which they may now lose.
+    pub fn forget_loads(&mut self, offset: i64, size: i64) {
+        let is_stale = |value: &Value| matches!(*value, Value::Stored(word) if overlaps(word, offset, size));
         while let Some(loaded) = { self.values().map(|value| *value).find(is_stale) } {
             let earlier = self.fresh();
             self.values().filter(|value| **value == loaded).for_each(|value| *value = earlier);
         }
-        agrees
     }
 
     /// What holds in both. Its computed values are numbered in order, so equal knowledge is an equal state.
@@ -220,10 +236,15 @@ impl State {
             lost,
             unchanged_in_caller: one.unchanged_in_caller & other.unchanged_in_caller,
             floor: one.floor.min(other.floor),
+            named: one.named.min(other.named),
             computed: numbers.len() as u32,
             ..one
         })
     }
+}
+
+fn overlaps(word: i64, offset: i64, size: i64) -> bool {
+    word < offset.saturating_add(size) && offset < word + 8
 }
 
 pub fn agree(old: Value, new: Option<Value>) -> bool {
