@@ -26,6 +26,8 @@ struct Site {
     target: Option<Register>,
     /// How many entries it can read, if that is proven.
     len: Option<usize>,
+    /// Whether its index is unchecked, and was widened with its sign.
+    may_be_negative: bool,
 }
 
 struct Finder<'d> {
@@ -72,7 +74,10 @@ impl Finder<'_> {
         let largest = draft.program.arch.largest_index(&mut self.path_to(reader), index);
         let len =
             largest.filter(|&largest| largest < LONGEST_COPY as u64).map(|largest| largest as usize + 1);
-        Some((operand.target, Site { jump, reader, target, len }))
+        let is_signed = |writer: usize| matches!(effects[writer].op, Op::Load { width, .. } | Op::Move { width, .. } if width.signed);
+        let may_be_negative =
+            len.is_none() && last_to_write(draft, effects, reader, index).is_some_and(is_signed);
+        Some((operand.target, Site { jump, reader, target, len, may_be_negative }))
     }
 
     /// The instructions before one, from the last back, for as long as there is no other way.
@@ -103,9 +108,10 @@ impl Finder<'_> {
             || constants_from(self.draft.program, address).chunks_exact(8).map(|word| integer(word, false));
         let proven = sites.iter().try_fold(0, |longest: usize, site| Some(longest.max(site.len?)));
         let known = sites.iter().filter_map(|site| site.len).max();
+        let shows_start = known.is_some() && !sites.iter().any(|site| site.may_be_negative);
         let len = match proven {
             Some(len) => len,
-            None if known.is_some() || self.plainly_starts_at(address) => {
+            None if shows_start || self.plainly_starts_at(address) => {
                 self.likely_len(words())?.max(known.unwrap_or(0))
             }
             None => return None,
@@ -137,7 +143,12 @@ impl Finder<'_> {
     fn plainly_starts_at(&self, address: u64) -> bool {
         let word_at = |address| self.draft.program.image.integer_at(address, 8, false).unwrap_or(0);
         let before = word_at(address.wrapping_sub(8));
-        (before == 0 || self.is_foreign(before)) && self.draft.function.contains(word_at(address))
+        // A sparse table has zeros between its entries.
+        let earlier = (1..LONGEST_COPY as u64).map(|back| word_at(address.wrapping_sub(8 * back)));
+        let mut earlier = earlier.filter(|&word| word != 0).take(MARGIN);
+        (before == 0 || self.is_foreign(before))
+            && self.draft.function.contains(word_at(address))
+            && !earlier.any(|word| self.draft.function.contains(word))
     }
 
     /// With no bound, the copy runs on through all of the function's tables, which lie side by side.
@@ -163,11 +174,11 @@ impl Finder<'_> {
         for _ in 0..BUDGET {
             let Some(index) = pending.pop() else { break };
             let (insn, effects) = (&code.insns[index], &self.effects[index]);
-            if effects.clobbers.contains(register) || insn.is_call() {
-                continue;
-            }
             if effects.reads.contains(register) {
                 return true;
+            }
+            if effects.clobbers.contains(register) || insn.is_call() {
+                continue;
             }
             pending.extend(code.index_of(insn.target).filter(|_| insn.is_direct()));
             pending.extend(code.index_of(insn.end()).filter(|_| insn.continues()));
