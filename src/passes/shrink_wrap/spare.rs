@@ -155,7 +155,8 @@ impl<'a> SpareRegisters<'a> {
                 let (insn, effects) = self.describe(address);
                 changed = match effects.reads.overlaps(facts.frame_registers) {
                     true => changed - effects.writes,
-                    false => changed | effects.clobbers & facts.expendable,
+                    // Updates may cancel out, as the rotations in a request to Valgrind do.
+                    false => changed | (effects.writes - effects.reads) & facts.expendable,
                 };
                 match insn.flow {
                     Flow::Call if program.seems_not_to_return(insn.target) => break,
