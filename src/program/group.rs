@@ -1,5 +1,6 @@
 //! Joins fragments into functions, and decides what each reference to code means for them.
 
+mod checked_calls;
 mod guesses;
 mod returns;
 mod tables;
@@ -90,6 +91,7 @@ pub(super) fn functions(
     let mut table_starts = Vec::new();
     if program.knows_references() {
         grouper.add_pointers(&data.pointers);
+        grouper.pin_slots();
     } else {
         table_starts = grouper.add_guesses(data);
     }

@@ -2,8 +2,11 @@
 
 use foldhash::HashMap;
 use object::elf;
+use rayon::prelude::*;
 
+use super::both::Both;
 use super::claim::{Passage, PointerPair};
+use super::isa::Flow;
 use super::mismatch::Mismatch;
 use super::rewrite::Rewrite;
 
@@ -37,6 +40,8 @@ pub fn check(rewrite: &Rewrite, pointers: &[PointerPair], passages: &[Passage]) 
         addresses.extend(ordinary.first().map(|pointer| (pointer.value.old, pointer.value.new)));
     }
 
+    check_slots(rewrite, &addresses)?;
+
     // Where a function keeps its old address, only a stub runs there, and calls may go straight to its code.
     let is_bypass = |passage: &&Passage| {
         let ends = addresses.get(&passage.entry).map(|&new| [passage.entry, new]);
@@ -48,4 +53,23 @@ pub fn check(rewrite: &Rewrite, pointers: &[PointerPair], passages: &[Passage]) 
     bypasses.min().map_or(Ok(()), |site| {
         Err(Mismatch::at(site, "a function is bypassed although its address is taken"))
     })
+}
+
+/// With clang's control flow integrity, pointers lead to a row of jumps, and calls check their place in it.
+fn check_slots(rewrite: &Rewrite, addresses: &HashMap<u64, u64>) -> Result<(), Mismatch> {
+    let image = rewrite.images.old;
+    let has_slot = |name: &[u8]| name.ends_with(b".cfi") || name.ends_with(b".cfi_jt");
+    if !image.symbols().any(|symbol| symbol.is_function && has_slot(symbol.name)) {
+        return Ok(());
+    }
+    let mut decoder = (rewrite.new_decoder)();
+    let is_slot = |at: &Both<u64>| {
+        let first = decoder.decode(image, at.old);
+        Flow::Jump == if first.flow == Flow::Mark { decoder.decode(image, first.end()) } else { first }.flow
+    };
+    let moved = addresses.iter().map(|(&old, &new)| Both { old, new }).filter(|at| at.differ());
+    moved
+        .filter(is_slot)
+        .min()
+        .map_or(Ok(()), |at| Err(Mismatch::at(at, "a jump has left the row that calls check")))
 }
