@@ -70,6 +70,7 @@ fn targets_near_entries(program: &Program, graph: &Graph) -> Vec<u64> {
 }
 
 /// A jump that is not understood, in a function that takes one of its own labels, may add any distance to that.
+/// Without a prologue, the entry can be such a label.
 fn may_jump_anywhere(program: &Program, graph: &Graph) -> bool {
     let function = program.function(graph.function);
     let is_unknown_jump = |block: &Block| {
@@ -79,7 +80,6 @@ fn may_jump_anywhere(program: &Program, graph: &Graph) -> bool {
     let is_other_label = |operand: &Operand| {
         operand.usage != Usage::Page
             && function.contains(operand.target)
-            && program.entry_at(operand.target).is_none()
             && graph.tables.iter().all(|table| table.base != operand.target)
     };
     graph.blocks.iter().any(is_unknown_jump) && graph.code.operands.iter().any(is_other_label)

@@ -20,7 +20,7 @@ pub(super) use copies::copy_tables;
 
 use super::Draft;
 use super::table::{Formula, RawTable};
-use crate::arch::{Effects, Flow, Insn, Op, Operand, Usage};
+use crate::arch::{Effects, Flow, Insn, Op, Operand, Usage, Width};
 use crate::base::Reason;
 use values::{Event, Join, State, Takers, Value};
 
@@ -181,7 +181,22 @@ fn conclude(
         dispatches.jumps.retain(|_, table| table.is_some());
         return Some(dispatches);
     }
-    has_pointer_jump.then_some(dispatches)
+    (has_pointer_jump && !hands_out_distances(draft, tables)).then_some(dispatches)
+}
+
+/// Whether the function names a table of distances between its labels, which none of its own jumps reads.
+fn hands_out_distances(draft: &Draft, tables: &[RawTable]) -> bool {
+    let taken =
+        draft.code.operands.iter().filter(|operand| matches!(operand.usage, Usage::Whole | Usage::Low));
+    let (bases, objects): (BTreeSet<u64>, BTreeSet<u64>) =
+        taken.map(|operand| operand.target).partition(|&target| draft.function.contains(target));
+    let holds_distances = |table, base| {
+        let formula = Formula { table, entry: Width::I32, base, shift: 0 };
+        let read = formula.is_written_by_hand(draft).then(|| formula.read(draft)).flatten();
+        read.is_some_and(|read| read.targets.iter().any(|&target| target != Some(base)))
+    };
+    let mut unread = objects.iter().filter(|&&object| tables.iter().all(|table| table.address != object));
+    unread.any(|&table| bases.iter().any(|&base| holds_distances(table, base)))
 }
 
 fn is_computed_tail_call(draft: &Draft, index: usize, bases: &BTreeSet<u64>) -> bool {

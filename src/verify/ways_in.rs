@@ -41,7 +41,15 @@ fn into_reclaimed_code(rewrite: &Rewrite, survey: &Survey, data: &DataUses) -> V
     const TABLE_SIZE: u64 = 64 << 10;
     let mut claims: Vec<_> =
         rewrite.images.old.absolute_symbols().map(|value| Claim::unchanged(value, value)).collect();
-    for &Relocation { site, target, names_code, names_function, .. } in &data.distances {
+    // RISC-V has a relocation for each end of a distance. One within a function is no way into it.
+    let is_within_function = |ends: &[Relocation]| {
+        matches!(ends, [to, from] if to.names_code && from.names_code
+            && rewrite.tiles.at(from.target).is_some_and(|tile| tile.range.contains(&to.target)))
+    };
+    let distances = data.distances.chunk_by(|one, other| one.site == other.site);
+    for &Relocation { site, target, names_code, names_function, .. } in
+        distances.filter(|ends| !is_within_function(ends)).flatten()
+    {
         // With no function's name to go by, it may be a distance from the nearest address that code takes.
         let base =
             survey.taken_up_to(site).filter(|base| names_code && !names_function && site - base < TABLE_SIZE);
