@@ -68,6 +68,14 @@ impl<'a> OperandLog<'a> {
                     !pointer.value.differ()
                         || self.changed_lows.entry(site.old).or_insert(pointer).value == pointer.value
                 }
+                // GNU ld calls an undefined weak function through the zero register, and leaves its anchor unused.
+                Usage::Anchor
+                    if old.value == site.old
+                        && (decoder.text(rewrite.images.old, insns.old.end()))
+                            .is_some_and(|next| next.is_any(&["jalr", "jr"]) && next.operands == "zero") =>
+                {
+                    true
+                }
                 Usage::Anchor => {
                     let relocations = self.relocations(rewrite, site.old);
                     let has_stated_users =

@@ -5,7 +5,6 @@ use super::insn::Registers;
 pub struct Convention {
     /// Those that a function gives back as it got them.
     pub preserved: Registers,
-    pub frame_pointer: Registers,
     /// Where a call leaves its return address, unless that is on the stack.
     pub link: Registers,
     /// Where a call to outlined code leaves it.

@@ -45,7 +45,6 @@ static PROBES: ProbeForms = ProbeForms {
 
 static CONVENTION: Convention = Convention {
     preserved: 0x0ffc_0300,
-    frame_pointer: 1 << 8,
     link: RA,
     second_link: 1 << 5,
     // t2, a2 to a7, and t3 to t6.

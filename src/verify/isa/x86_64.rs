@@ -53,7 +53,6 @@ static PROBES: ProbeForms = ProbeForms {
 
 static CONVENTION: Convention = Convention {
     preserved: 0xf028,
-    frame_pointer: 1 << 5,
     link: 0,
     second_link: 0,
     // rsi, rdi and r9 to r11.

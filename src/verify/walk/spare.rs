@@ -80,7 +80,7 @@ impl Walker<'_, '_> {
         if returns { Insn { flow: Flow::Return, ..insn } } else { insn }
     }
 
-    /// Whether some path from `entry` overwrites a register, or calls through a pointer. Mere updates may cancel out.
+    /// Whether some path from `entry` overwrites a register, or calls unknown code. Mere updates may cancel out.
     pub fn overwrites(&mut self, entry: u64, register: Registers) -> bool {
         if let Some(&known) = self.walk.overwritten.get(&(entry, register)) {
             return known;
@@ -90,6 +90,7 @@ impl Walker<'_, '_> {
             let Some(address) = pending.pop() else { break false };
             let insn = self.decode_old(address);
             if insn.writes & !insn.reads & register != 0
+                || self.rewrite.is_in_plt(address)
                 || matches!(insn.flow, Flow::IndirectCall | Flow::IndirectJump)
             {
                 break true;

@@ -29,7 +29,6 @@ static PROBES: ProbeForms = ProbeForms {
 
 static CONVENTION: Convention = Convention {
     preserved: 0x3ff8_0000,
-    frame_pointer: 1 << 29,
     link: 1 << 30,
     second_link: 0,
     expendable: 0xfe00,

@@ -138,7 +138,7 @@ impl Apart<'_, '_, '_> {
                 };
                 let Value::Stack(start) = state.old.get(base) else { continue };
                 let offset = start.wrapping_add(offset as i64);
-                if base & (decoder.stack_pointer() | decoder.convention().frame_pointer) != 0 {
+                if base & (decoder.stack_pointer() | decoder.frame_pointer()) != 0 {
                     agrees &= size == 0 || state.touch(offset, size);
                     lowest = lowest.min(offset);
                 } else if size != 0 {
