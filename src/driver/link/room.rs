@@ -51,6 +51,10 @@ pub fn arguments(
         };
         let Ok(room) = object(flavor, &model, size(line, options, hot_size)).write() else { break };
         let mut arguments = vec![scratch.write("room.o", &room)?.into()];
+        if flavor == Flavor::Lld {
+            // lld's `--icf=all` crashes on code that has no bytes.
+            arguments.push(format!("--keep-unique={ROOM_SYMBOL}").into());
+        }
         // On RISC-V, calls to the PLT would change their lengths, and samples of a plain link would no longer fit.
         let keeps_lengths = model.architecture() != Architecture::Riscv64;
         if flavor == Flavor::Lld && keeps_lengths {
