@@ -103,8 +103,10 @@ impl Apart<'_, '_, '_> {
     }
 
     fn has_jumped_to_unwind_entry(&mut self, path: &Path) -> bool {
-        let mut targets =
-            path.passed.new.iter().filter(|insn| insn.flow == Flow::Jump).map(|jump| jump.target);
+        // A branch may have led to the first of those instructions.
+        let first = path.passed.new.first().map_or(path.at.new, |insn| insn.address);
+        let jumps = path.passed.new.iter().filter(|insn| insn.flow == Flow::Jump);
+        let mut targets = jumps.map(|jump| jump.target).chain([first]);
         targets.any(|to| self.walker.unwinders.new.frame(to).is_some_and(|frame| frame.range.start == to))
     }
 
