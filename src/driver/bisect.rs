@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use regex::bytes::RegexBuilder;
 
+use super::messages::say;
 use super::trial::{Stage, Trial, time_limit_after};
 use super::{files, rewrite};
 use crate::Options;
@@ -58,7 +59,7 @@ pub fn run(Arguments { file, output, in_place, options, test }: &Arguments) -> R
 
     let culprits = Bisection { file, image: &image, options, passes: &passes }.find_culprits()?;
     eprintln!("The test passes when hotlink leaves {} alone:", culprits.join(" and "));
-    println!("--hotlink-skip={}", skip_argument(&culprits));
+    say(format!("--hotlink-skip={}", skip_argument(&culprits)))?;
     Ok(())
 }
 

@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::link::BuiltInLld;
+use super::messages::say;
 use super::{bisect, bolt, compare, info, linker_dir, manual, profile, rewrite, tune, verify};
 use crate::capi::arguments::PREFIX;
 
@@ -64,7 +65,7 @@ pub fn run(arguments: Vec<OsString>, built_in: Option<BuiltInLld>, release_memor
         Command::Tune(arguments) => tune::run(&arguments, release_memory)?,
         Command::Compare(arguments) => compare::run(&arguments)?,
         Command::Info(arguments) => info::run(&arguments)?,
-        Command::LinkerDir => println!("{}", linker_dir::find()?.display()),
+        Command::LinkerDir => say(linker_dir::find()?.display())?,
         Command::Bisect(arguments) => bisect::run(&arguments)?,
         Command::Bolt { words } => bolt::llvm_bolt(&words)?,
         Command::Manual(arguments) => manual::run(&arguments, command)?,

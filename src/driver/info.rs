@@ -9,7 +9,7 @@ use object::{Object, ObjectSection};
 use serde::Serialize;
 
 use super::files;
-use super::messages::{ChildFailed, describe, print_error};
+use super::messages::{ChildFailed, describe, print_error, say};
 use crate::base::stamp::{self, Purpose, Stamp};
 use crate::elf::CODE_SECTION;
 
@@ -55,8 +55,8 @@ pub fn run(Arguments { files, expect, json }: &Arguments) -> Result<()> {
         }
     }
     match json {
-        true => println!("{}", serde_json::to_string_pretty(&infos)?),
-        false => infos.iter().for_each(|info| println!("{info}")),
+        true => say(serde_json::to_string_pretty(&infos)?)?,
+        false => infos.iter().try_for_each(say)?,
     }
     for Info { file, state, .. } in &infos {
         faults.extend(

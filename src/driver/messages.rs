@@ -1,5 +1,7 @@
-//! What the programs say on standard error, and how they end.
+//! What the programs say, and how they end.
 
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
 
@@ -31,6 +33,14 @@ pub fn describe(error: &anyhow::Error) -> String {
     // The library's messages already hold their causes.
     let depth = error.chain().position(|cause| cause.is::<crate::Error>()).map_or(usize::MAX, |at| at + 1);
     error.chain().take(depth).map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+/// A line on standard output. A reader such as `head` may have stopped reading, which is no fault.
+pub fn say(line: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
 }
 
 pub fn print_error(message: &str) {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::bisect::{Bisection, skip_argument};
 use super::compare::{Comparison, Timing};
-use super::messages::describe;
+use super::messages::{describe, say};
 use super::trial::{Difference, Expected, Stage, Trial};
 use super::{files, rewrite};
 use crate::{Options, Output};
@@ -118,20 +118,19 @@ impl Arguments {
         if self.timing.json {
             let mut result = serde_json::to_value(comparison)?;
             result["measured_on_training_input"] = json!(self.measure.is_none());
-            println!("{result:#}");
-            return Ok(());
+            return say(format!("{result:#}"));
         }
         let [file, output] = [&self.file, &self.output].map(|path| path.display().to_string());
-        println!("{}", comparison.describe(&file, &output));
+        say(comparison.describe(&file, &output))?;
         if self.measure.is_none() {
-            println!(
-                "This was measured on the training input, where a gain is largest. --measure takes another."
-            );
+            say(
+                "This was measured on the training input, where a gain is largest. --measure takes another.",
+            )?;
         }
         let [before, after] = sizes.map(|size| HumanBytes(size as u64));
-        println!("Wrote {output}: {after}, from {before}.");
+        say(format!("Wrote {output}: {after}, from {before}."))?;
         for advice in report["advice"].as_array().into_iter().flatten().filter_map(|it| it["text"].as_str()) {
-            println!("{advice}");
+            say(advice)?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use super::messages::say;
 use super::{files, rewrite};
 
 #[derive(clap::Args)]
@@ -25,6 +26,6 @@ pub fn run(Arguments { before, after }: &Arguments) -> Result<()> {
         let (after, before) = (after.display(), before.display());
         format!("{after} as a rewrite of {before} (a separate link needs --hotlink-verify instead)")
     };
-    println!("{}", summary.with_context(context)?);
+    say(summary.with_context(context)?)?;
     Ok(())
 }

@@ -1,7 +1,7 @@
 use anyhow::Result;
 
 use crate::folder::{Folder, assert_mentions};
-use crate::support::{PROJECT, Run};
+use crate::support::{HOTLINK, PROJECT, Run, command};
 
 #[test]
 fn tells_how_each_file_was_made_even_after_strip() -> Result<()> {
@@ -43,5 +43,14 @@ fn tells_how_each_file_was_made_even_after_strip() -> Result<()> {
         &faults,
         &["text is not an ELF file", "cannot read missing", "cut is damaged", "c: optimized"],
     );
+    Ok(())
+}
+
+#[test]
+fn a_reader_that_has_stopped_is_no_fault() -> Result<()> {
+    let (reader, writer) = std::io::pipe()?;
+    drop(reader);
+    let ended = command(HOTLINK).args(["info", HOTLINK]).stdout(writer).output()?;
+    assert_eq!((ended.status.code(), &ended.stderr[..]), (Some(0), &b""[..]));
     Ok(())
 }

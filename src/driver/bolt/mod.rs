@@ -13,7 +13,7 @@ use regex::bytes::Regex;
 use self::flags::{Flags, HONOURED, NEEDLESS, TUNING};
 pub use self::profiles::merge_fdata;
 use self::profiles::profile_paths;
-use super::messages::note;
+use super::messages::{note, say};
 use super::{files, rewrite};
 use crate::base::Passes;
 use crate::profile::is_recording;
@@ -40,7 +40,7 @@ pub fn llvm_bolt(words: &[OsString]) -> Result<()> {
         return rewrite::save(&input, &output, &rewrite::in_memory(&input, &image, &options)?);
     }
     let (rewritten, report) = rewrite::with_report(&input, &image, &options)?;
-    print_statistics(&report["stats"]);
+    print_statistics(&report["stats"])?;
     rewrite::save(&input, &output, &rewritten)
 }
 
@@ -144,13 +144,14 @@ fn skip_patterns(flags: &Flags) -> Result<Vec<Regex>> {
     Ok(patterns)
 }
 
-fn print_statistics(statistics: &serde_json::Value) {
-    println!("{:>16} {:>16} {:>8}", "before", "after", "change");
+fn print_statistics(statistics: &serde_json::Value) -> Result<()> {
+    say(format!("{:>16} {:>16} {:>8}", "before", "after", "change"))?;
     for (name, before) in statistics["before"].as_object().into_iter().flatten() {
         let (Some(before), Some(after)) = (before.as_u64(), statistics["after"][name].as_u64()) else {
             continue;
         };
         let change = (after as f64 - before as f64) * 100.0 / before.max(1) as f64;
-        println!("{before:>16} {after:>16} {change:>+7.1}%  {}", name.replace('_', " "));
+        say(format!("{before:>16} {after:>16} {change:>+7.1}%  {}", name.replace('_', " ")))?;
     }
+    Ok(())
 }

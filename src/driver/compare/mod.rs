@@ -12,7 +12,7 @@ use anyhow::Result;
 pub use self::comparison::Comparison;
 pub use self::timing::Timing;
 use super::files;
-use super::messages::warn;
+use super::messages::{say, warn};
 use super::trial::{Stage, Trial};
 
 #[derive(clap::Args)]
@@ -39,8 +39,7 @@ pub fn run(Arguments { a, b, command, timing }: &Arguments) -> Result<()> {
     let [a, b] = [a, b].map(|path| path.display().to_string());
     let comparison = timing.compare(&mut expected, &b, &other)?;
     match timing.json {
-        true => println!("{}", serde_json::to_string_pretty(&comparison)?),
-        false => println!("{}", comparison.describe(&a, &b)),
+        true => say(serde_json::to_string_pretty(&comparison)?),
+        false => say(comparison.describe(&a, &b)),
     }
-    Ok(())
 }

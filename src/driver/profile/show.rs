@@ -1,12 +1,12 @@
 //! `hotlink profile show`.
 
 use std::cmp::Reverse;
-use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
 use super::listing;
+use crate::driver::messages::say;
 use crate::profile::model::{Profile, total};
 use crate::profile::names::{readable, symbol_name};
 use crate::profile::{BinaryFile, Loader};
@@ -42,10 +42,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             listings.collect::<Result<Vec<_>>>()?.join("\n")
         }
     };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
+    text.lines().try_for_each(say)
 }
 
 fn hottest(profile: &Profile, top: usize) -> String {
