@@ -7,7 +7,6 @@
 use object::read::elf::{SectionHeader, Sym};
 use object::{LittleEndian as LE, SectionIndex, SymbolIndex, elf};
 
-use super::request::Dialect;
 use crate::driver::link::inputs::ElfInput;
 
 /// No program that hotlink serves has room for a larger section.
@@ -80,20 +79,20 @@ enum Tenant<'a> {
 }
 
 impl<'a> Catalog<'a> {
-    pub fn new(object: &'a ElfInput<'a>, dialect: Dialect) -> Self {
+    pub fn new(object: &'a ElfInput<'a>, host_takes_symbols: bool) -> Self {
         let mut catalog =
             Catalog { object, data: Vec::new(), globals: Vec::new(), fixed: Vec::new(), marked: Vec::new() };
         let names = catalog.add_sections();
         let tenants = catalog.add_symbols(&names);
         for ((datum, name), tenant) in catalog.data.iter_mut().zip(names).zip(tenants) {
             datum.key = match tenant {
-                Tenant::Sole(symbol) if dialect.takes_symbols() => Some(Key::Symbol(symbol)),
+                Tenant::Sole(symbol) if host_takes_symbols => Some(Key::Symbol(symbol)),
                 Tenant::Sole(_) | Tenant::Nameless if !datum.is_shared => Some(Key::Section(name)),
                 _ => None,
             };
             catalog.fixed.extend(datum.key.is_none().then_some(Key::Section(name)));
         }
-        if dialect.takes_symbols() {
+        if host_takes_symbols {
             catalog.fix_other_symbols();
         }
         catalog

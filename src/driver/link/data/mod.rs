@@ -42,7 +42,7 @@ impl Order {
         }
         let dialect = Dialect::of(host)?;
         let catalogs: Vec<_> =
-            inputs.objects.par_iter().map(|object| Catalog::new(object, dialect)).collect();
+            inputs.objects.par_iter().map(|object| Catalog::new(object, dialect.takes_symbols())).collect();
         let datum = |id: DatumId| &catalogs[id.object].data[id.index];
         let mut used = uses::find(&catalogs, &forecast.ran, line.is_position_independent);
         let shared = used.iter().map(|&(id, _)| datum(id)).filter(|datum| datum.is_shared);
