@@ -40,7 +40,8 @@ fn only_a_command_that_computes_and_prints_is_raced_unasked() -> Result<()> {
 
 #[test]
 fn memory_and_faults_are_each_files_own() -> Result<()> {
-    let folder = scripts("memory", "true", "dd if=/dev/zero of=/dev/null bs=64M count=1")?;
+    // The kernel's count of resident pages lags by up to a megabyte.
+    let folder = scripts("memory", "true", "dd if=/dev/zero of=/dev/null bs=80M count=1")?;
     let result = folder.json(&format!("{COMPARE} --race --json -- {{}}"))?;
     let of = |side: &str, key: &str| result[side][key].as_u64().expect("a count");
     assert!(of("a", "peak_memory_bytes") < 32 << 20 && of("b", "peak_memory_bytes") > 64 << 20, "{result}");
